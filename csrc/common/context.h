@@ -1,0 +1,29 @@
+// What a kernel's launcher gets from the host layer. Each launcher has an overload for either
+// context, so the host code of an operator is written once for both devices.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+struct CUstream_st;
+
+namespace torch_ops {
+
+struct Context {
+  // Uninitialised memory on the context's device, which lives until the context ends.
+  std::function<void*(int64_t bytes)> allocate;
+
+  template <class T>
+  T* scratch(int64_t count) const {
+    return static_cast<T*>(allocate(count * static_cast<int64_t>(sizeof(T))));
+  }
+};
+
+struct CpuContext : Context {};
+
+struct CudaContext : Context {
+  CUstream_st* stream;
+  int multiprocessors;
+};
+
+}  // namespace torch_ops

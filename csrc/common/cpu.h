@@ -1,0 +1,52 @@
+// Threads and instruction sets for CPU kernels.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "common/context.h"
+
+namespace torch_ops {
+
+// These three are defined in host.cpp, which can ask torch.
+int thread_count();
+bool use_avx2();
+void parallel_ranges(int64_t count, int64_t grain,
+                     const std::function<void(int64_t, int64_t)>& body);
+
+// `flatten` inlines the body and all that it calls, so each wrapper holds a private copy for its
+// instruction set. No AVX2 code gets a symbol that the linker could hand to a baseline caller.
+template <class Body>
+[[gnu::flatten]] void run_baseline(const Body& body, int64_t begin, int64_t end) {
+  body(begin, end);
+}
+
+#ifdef __x86_64__
+template <class Body>
+[[gnu::flatten, gnu::target("avx2,fma,bmi,popcnt")]] void run_avx2(const Body& body, int64_t begin,
+                                                                   int64_t end) {
+  body(begin, end);
+}
+#endif
+
+// Calls body(begin, end) on pieces of [0, count), on torch's threads and with the best instruction
+// set. Pieces of `grain` items are handed out on demand, so uneven work evens out.
+template <class Body>
+void parallel_for(int64_t count, int64_t grain, const Body& body) {
+  parallel_ranges(count, grain, [&](int64_t begin, int64_t end) {
+#ifdef __x86_64__
+    if (use_avx2()) return run_avx2(body, begin, end);
+#endif
+    run_baseline(body, begin, end);
+  });
+}
+
+// Calls body(i) for each i in [0, count). cuda.cuh has the twin.
+template <class Body>
+void for_each(const CpuContext& /*context*/, int64_t count, const Body& body) {
+  parallel_for(count, 1 << 14, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) body(i);
+  });
+}
+
+}  // namespace torch_ops

@@ -1,0 +1,82 @@
+// Launching kernels and CUB algorithms.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "common/block.cuh"
+#include "common/context.h"
+#include "common/scalar.h"
+
+namespace torch_ops {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffffU;
+
+inline void check_cuda(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that the next call does not inherit it
+  std::string message = std::string("torch_ops: CUDA error: ") + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    message +=
+        ". The library was not built for this GPU: rebuild it on this machine, or add the "
+        "GPU to TORCH_CUDA_ARCH_LIST";
+  }
+  throw std::runtime_error(message);
+}
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  size_t shared_bytes = 0;
+};
+
+template <class... Params, class... Args>
+void launch(const CudaContext& context, void (*kernel)(Params...), Grid grid, const Args&... args) {
+  if (grid.blocks == 0) return;
+  if (grid.blocks > std::numeric_limits<int32_t>::max()) check_cuda(cudaErrorInvalidConfiguration);
+  kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, context.stream>>>(
+      args...);
+  check_cuda(cudaGetLastError());
+}
+
+// The architecture that the running copy of a kernel was compiled for, such as 75. It is lower than
+// the GPU's own when the driver compiled older PTX.
+template <class Kernel>
+int compiled_architecture(Kernel* kernel) {
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+  return attributes.ptxVersion;
+}
+
+// Calls a CUB algorithm twice, as they all want: to size its scratch memory, then to run.
+template <class Algorithm>
+void run_cub(const CudaContext& context, const Algorithm& algorithm) {
+  size_t bytes = 0;
+  check_cuda(algorithm(nullptr, bytes));
+  check_cuda(algorithm(context.allocate(static_cast<int64_t>(bytes) + 1), bytes));
+}
+
+// These two are for the one-dimensional grids of `launch`.
+__device__ inline int lane_id() {
+  return threadIdx.x % kWarp;
+}
+__device__ inline int64_t global_thread_id() {
+  return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+
+template <class Body>
+__global__ void for_each_kernel(int64_t count, Body body) {
+  if (const int64_t i = global_thread_id(); i < count) body(i);
+}
+
+// Calls body(i) for each i in [0, count), one thread each. cpu.h has the twin.
+template <class Body>
+void for_each(const CudaContext& context, int64_t count, const Body& body) {
+  constexpr int kThreads = 256;
+  launch(context, for_each_kernel<Body>, {ceil_div(count, kThreads), kThreads}, count, body);
+}
+
+}  // namespace torch_ops

@@ -1,0 +1,112 @@
+#include "common/host.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+
+#include <atomic>
+
+#ifdef TORCH_OPS_WITH_CUDA
+#include <c10/cuda/CUDAGraphsC10Utils.h>
+#include <c10/cuda/CUDAStream.h>
+#endif
+
+#include "common/cpu.h"
+
+namespace torch_ops {
+
+int thread_count() {
+  return at::get_num_threads();
+}
+
+bool use_avx2() {
+  // torch's own choice, so that ATEN_CPU_CAPABILITY=default selects our baseline too.
+  static const bool use = at::get_cpu_capability().starts_with("AVX");
+  return use;
+}
+
+void parallel_ranges(int64_t count, int64_t grain,
+                     const std::function<void(int64_t, int64_t)>& body) {
+  std::atomic<int64_t> next = 0;
+  const int64_t workers = std::min<int64_t>(thread_count(), ceil_div(count, grain));
+  at::parallel_for(0, workers, 1, [&](int64_t /*first*/, int64_t /*last*/) {
+    for (int64_t begin = next.fetch_add(grain); begin < count; begin = next.fetch_add(grain)) {
+      body(begin, std::min(count, begin + grain));
+    }
+  });
+}
+
+Launcher::Launcher(c10::Device device) : device_(device), guard_(device) {
+#ifndef TORCH_OPS_WITH_CUDA
+  TORCH_CHECK(!device.is_cuda(), "torch_ops was built without CUDA, but got a tensor on ", device,
+              ". Install the CUDA toolkit that matches torch.version.cuda, put its nvcc on PATH, "
+              "and build torch_ops again");
+#endif
+  TORCH_CHECK(device.is_cpu() || device.is_cuda(), "torch_ops has no kernels for ", device);
+}
+
+void* Launcher::allocate(int64_t bytes) {
+  return scratch_.emplace_back(at::empty({bytes}, at::dtype(at::kByte).device(device_))).data_ptr();
+}
+
+#ifdef TORCH_OPS_WITH_CUDA
+CudaContext Launcher::cuda_context(const Context& base) const {
+  int multiprocessors = 0;
+  C10_CUDA_CHECK(
+      cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device_.index()));
+  return {base, c10::cuda::getCurrentCUDAStream(device_.index()).stream(), multiprocessors};
+}
+
+bool Launcher::can_wait() const {
+  return device_.is_cpu() ||
+         c10::cuda::currentStreamCaptureStatusMayInitCtx() == c10::cuda::CaptureStatus::None;
+}
+#else
+bool Launcher::can_wait() const {
+  return true;
+}
+#endif
+
+DType dtype_of(const Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case at::kInt:
+      return DType::Int32;
+    case at::kLong:
+      return DType::Int64;
+    case at::kHalf:
+      return DType::Half;
+    case at::kBFloat16:
+      return DType::BFloat16;
+    case at::kFloat:
+      return DType::Float;
+    case at::kDouble:
+      return DType::Double;
+    default:
+      TORCH_CHECK(false, "torch_ops has no kernels for ", tensor.scalar_type());
+  }
+}
+
+at::ScalarType accumulation_type(at::ScalarType type) {
+  return type == at::kHalf || type == at::kBFloat16 ? at::kFloat : type;
+}
+
+Indices indices_of(const Tensor& index) {
+  return {index.const_data_ptr(), index.scalar_type() == at::kLong};
+}
+
+RowSplits row_splits_of(const Tensor& row_splits, int64_t entries) {
+  return {indices_of(row_splits), row_splits.numel() - 1, entries};
+}
+
+Lists lists_of(const Tensor& index, const OptionalTensor& row_splits, int64_t columns) {
+  const int64_t edges = index.numel();
+  return {row_splits ? row_splits_of(*row_splits, edges) : RowSplits{{}, 0, edges},
+          indices_of(index), columns};
+}
+
+Tensor new_faults(int64_t count, c10::Device device) {
+  return at::full({count}, kNoFault, at::dtype(at::kLong).device(device));
+}
+
+}  // namespace torch_ops

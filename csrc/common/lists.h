@@ -1,0 +1,81 @@
+// Index arrays and CSR row splits, as kernels see them. Nothing here trusts the arrays' contents.
+#pragma once
+
+#include "common/scalar.h"
+
+namespace torch_ops {
+
+// An int32 or int64 array. The width is a uniform branch, which costs less than compiling twice.
+struct Indices {
+  const void* data = nullptr;
+  bool wide = false;
+
+  TORCH_OPS_HD int64_t operator[](int64_t i) const {
+    return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
+  }
+};
+
+// The entries [begin, end) of one row. A row with broken splits is empty and not valid.
+struct Row {
+  int64_t begin;
+  int64_t end;
+  bool valid;
+
+  TORCH_OPS_HD int64_t size() const { return end - begin; }
+};
+
+// Cuts `entries` consecutive entries into `rows` rows.
+struct RowSplits {
+  Indices splits;  // [rows + 1]
+  int64_t rows = 0;
+  int64_t entries = 0;
+
+  TORCH_OPS_HD Row row(int64_t i) const {
+    const int64_t begin = splits[i];
+    const int64_t end = splits[i + 1];
+    const bool valid = 0 <= begin && begin <= end && end <= entries && (i > 0 || begin == 0) &&
+                       (i + 1 < rows || end == entries);
+    return valid ? Row{begin, end, true} : Row{0, 0, false};
+  }
+
+  // The row that holds an entry, or -1 if broken splits leave it without one.
+  TORCH_OPS_HD int64_t row_of(int64_t entry) const {
+    if (rows == 0) return -1;
+    int64_t low = 0;
+    for (int64_t span = rows; span > 1;) {
+      const int64_t half = span / 2;
+      low += splits[low + half] <= entry ? half : 0;
+      span -= half;
+    }
+    const Row found = row(low);
+    return found.begin <= entry && entry < found.end ? low : -1;
+  }
+};
+
+// A neighbour list: each edge belongs to a row and points to one of `columns` points.
+struct Lists : RowSplits {
+  Indices index;  // [entries]
+  int64_t columns = 0;
+
+  // The column of an edge, or -1 if it is out of range.
+  TORCH_OPS_HD int64_t column(int64_t edge) const {
+    const int64_t j = index[edge];
+    return 0 <= j && j < columns ? j : -1;
+  }
+};
+
+// A check's result is the lowest position at which it failed, or kNoFault.
+constexpr int64_t kNoFault = std::numeric_limits<int64_t>::max();
+
+TORCH_OPS_HD inline void report_fault(int64_t* first, int64_t position) {
+#ifdef __CUDA_ARCH__
+  atomicMin(reinterpret_cast<long long*>(first), position);
+#else
+  int64_t seen = __atomic_load_n(first, __ATOMIC_RELAXED);
+  while (position < seen && !__atomic_compare_exchange_n(first, &seen, position, true,
+                                                         __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+#endif
+}
+
+}  // namespace torch_ops

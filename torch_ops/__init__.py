@@ -1,0 +1,24 @@
+"""Fast CPU and CUDA operators for PyTorch."""
+
+from torch_ops import _library, nn  # noqa: F401
+from torch_ops.continuous_conv import continuous_conv, continuous_conv_transpose
+from torch_ops.neighbors import (
+    Neighbors,
+    invert_neighbors,
+    knn_search,
+    neighbors_from_lists,
+    radius_search,
+)
+from torch_ops.segments import segment_reduce
+
+__all__ = [
+    "Neighbors",
+    "continuous_conv",
+    "continuous_conv_transpose",
+    "invert_neighbors",
+    "knn_search",
+    "neighbors_from_lists",
+    "nn",
+    "radius_search",
+    "segment_reduce",
+]

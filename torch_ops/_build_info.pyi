@@ -1,0 +1,4 @@
+torch: str
+cuda: str
+architectures: str
+compiler: str
