@@ -1,0 +1,168 @@
+// k nearest neighbours. As in radius.cu a warp takes one query; it visits nearer boxes first, and
+// skips those that cannot beat the worst candidate that it keeps.
+#include "common/warp.cuh"
+#include "neighbors/probe.h"
+
+namespace torch_ops {
+namespace {
+
+constexpr int kWarps = 4;
+
+template <class T>
+__device__ Candidate<T> from_lane(Candidate<T> mine, int lane) {
+  return {__shfl_sync(kAllLanes, mine.distance, lane), __shfl_sync(kAllLanes, mine.index, lane)};
+}
+
+// Whether this lane is among the active ones that hold the largest key.
+__device__ bool has_largest(uint32_t key, bool active) {
+  const uint32_t largest = cg::reduce(this_warp(), active ? key : 0, cg::greater<uint32_t>());
+  return active && key == largest;
+}
+
+__device__ int first_lane(bool active) {
+  return __ffs(__ballot_sync(kAllLanes, active)) - 1;
+}
+
+// For up to 32 candidates: lane i holds the i-th best.
+template <class T>
+struct SortedLanes {
+  int32_t* index;  // the query's row
+  T* distance;
+  int size;
+  Candidate<T> worst;
+  Candidate<T> mine;
+
+  __device__ void start() {}
+
+  __device__ void insert(Candidate<T> candidate) {
+    const Candidate<T> previous = from_lane(mine, lane_id() - 1);
+    if (candidate < mine) mine = lane_id() > 0 && candidate < previous ? previous : candidate;
+    worst = from_lane(mine, size - 1);
+  }
+
+  __device__ void finish() {
+    if (lane_id() >= size) return;
+    index[lane_id()] = mine.index;
+    distance[lane_id()] = mine.distance;
+  }
+};
+
+// For any number: a max-heap with 32 children to an entry, kept in the output row and sorted there.
+template <class T>
+struct RowHeap {
+  int32_t* index;
+  T* distance;
+  int size;
+  Candidate<T> worst;
+
+  __device__ Candidate<T> get(int64_t at) const { return {distance[at], index[at]}; }
+
+  __device__ void put(int64_t at, Candidate<T> candidate) {
+    distance[at] = candidate.distance;
+    index[at] = candidate.index;
+  }
+
+  __device__ void start() {
+    for (int64_t at = lane_id(); at < size; at += kWarp) put(at, {});
+    __syncwarp();
+  }
+
+  // Replaces the top. Distances are not negative, so their bits order as they do.
+  __device__ void insert(Candidate<T> candidate) {
+    int64_t at = 0;
+    worst = candidate;
+    while (at * kFan + 1 < size) {
+      const int64_t child = at * kFan + 1 + lane_id();
+      bool leads = child < size;
+      const Candidate<T> mine = leads ? get(child) : Candidate<T>{};
+      const auto words = bit_cast<Pack<uint32_t, sizeof(T) / 4>>(mine.distance);
+      for (int w = sizeof(T) / 4 - 1; w >= 0; --w) leads = has_largest(words.at[w], leads);
+      const int lane = first_lane(has_largest(mine.index, leads));
+      const Candidate<T> largest = from_lane(mine, lane);
+      if (!(candidate < largest)) break;
+      if (at == 0) worst = largest;
+      __syncwarp();
+      if (lane_id() == 0) put(at, largest);
+      at = at * kFan + 1 + lane;
+    }
+    __syncwarp();
+    if (lane_id() == 0) put(at, candidate);
+    __syncwarp();
+  }
+
+  __device__ void finish() {
+    while (--size > 0) {
+      const Candidate<T> last = get(size);
+      __syncwarp();
+      if (lane_id() == 0) put(size, worst);
+      insert(last);
+    }
+  }
+};
+
+template <int kLevel, class P, class Best>
+__device__ __forceinline__ void visit(const P& probe, const Tree& tree, uint32_t n, Best& best) {
+  using T = typename P::Scalar;
+  const int s = lane_id();
+  bool open = probe.in_cloud(kLevel, n * kFan + s);
+  Candidate<T> mine{0, 0};  // above the tree's top, only the first slot is in the cloud
+  if constexpr (kLevel == 0) {
+    const Leaf<T>& leaf = leaf_of<T>(tree, n);
+    mine = {probe.distance(leaf, s), leaf.index[s]};
+    open &= !probe.ignores(leaf, s);
+  } else if (kLevel <= tree.levels) {
+    const Node<T>& node = node_of<T>(tree, kLevel, n);
+    mine = {probe.nearest(node, s), node.first[s]};
+    open &= !probe.ignores(node, s);
+  }
+  // The order of the visits need not be exact, so a float's bits will do as the key.
+  const uint32_t closeness = ~bit_cast<uint32_t>(static_cast<float>(mine.distance));
+  while (true) {
+    open = open && mine < best.worst;
+    const int lane = first_lane(has_largest(closeness, open));
+    if (lane < 0) return;
+    open &= s != lane;
+    if constexpr (kLevel == 0) {
+      best.insert(from_lane(mine, lane));
+    } else {
+      visit<kLevel - 1>(probe, tree, n * kFan + lane, best);
+    }
+  }
+}
+
+template <class P, class Best>
+__global__ void __launch_bounds__(kWarps* kWarp)
+    nearest_kernel(SearchParams p, Tree tree, SearchResult out) {
+  using T = typename P::Scalar;
+  const int64_t n = global_thread_id() / kWarp;
+  if (n >= p.queries.size) return;
+  const P probe(p, tree, n);
+  const int64_t first = out.row_splits[probe.row];
+  const auto size = static_cast<int>(out.row_splits[probe.row + 1] - first);
+  Best best{out.index + first, static_cast<T*>(out.distance) + first, size};
+  if (size == 0) return;
+  if (p.faults[0] != kNoFault || p.faults[1] != kNoFault) {
+    for (int64_t at = lane_id(); at < size; at += kWarp) {
+      best.index[at] = poison<int32_t>();
+      best.distance[at] = poison<T>();
+    }
+    return;
+  }
+  best.start();
+  visit<Tree::kMaxLevels>(probe, tree, 0, best);
+  best.finish();
+}
+
+}  // namespace
+
+void list_nearest(const CudaContext& context, const SearchParams& p, const Tree& tree,
+                  const SearchResult& out) {
+  dispatch_probe(p, [&]<class P>(std::type_identity<P>) {
+    using T = typename P::Scalar;
+    launch(context,
+           p.k <= kWarp ? nearest_kernel<P, SortedLanes<T>> : nearest_kernel<P, RowHeap<T>>,
+           {ceil_div(p.queries.size, kWarps), kWarps * kWarp}, p, tree, out);
+  });
+}
+
+}  // namespace torch_ops

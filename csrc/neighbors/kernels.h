@@ -1,0 +1,63 @@
+// Neighbour search: build a tree over the points, count each query's neighbours, then list them.
+#pragma once
+
+#include "common/context.h"
+#include "common/lists.h"
+
+namespace torch_ops {
+
+enum class Metric { L1, L2, Linf };
+
+struct Clouds {
+  const void* positions;  // [size, 3]
+  int64_t size;
+  Indices splits;  // [clouds + 1], checked; null for a single cloud
+  int64_t clouds;
+};
+
+struct SearchParams {
+  DType dtype;  // of positions, radii and distances: Float or Double
+  Metric metric;
+  bool ignore_query_point;
+  Clouds points;
+  Clouds queries;
+  int64_t k;          // -1 for a radius search
+  double radius;      // used if radii is null
+  const void* radii;  // [queries], or [1] with a stride of 0
+  int64_t radii_stride;
+  int64_t* faults;  // [3]: the first bad point, query and radius
+};
+
+// See tree.h. All of it is the context's scratch memory.
+struct Tree {
+  static constexpr int kMaxLevels = 6;  // 32^7 exceeds the limit on points
+
+  int levels;                   // at least 1; the top level is a single node
+  void* nodes[kMaxLevels + 1];  // [0] are the leaves
+  const void* queries;          // Point[queries], in the order in which to visit them
+};
+
+struct SearchResult {
+  const int64_t* row_splits;  // [queries + 1]
+  int32_t* index;             // [edges]
+  void* distance;             // [edges]
+};
+
+// Also reports faults. It reads a bad coordinate as 0, which keeps the later steps safe.
+Tree build_tree(const CpuContext&, const SearchParams&);
+Tree build_tree(const CudaContext&, const SearchParams&);
+
+// counts: [queries], the points within the radius. With k >= 0 it is instead the number of points
+// outside the radius, up to k.
+void count_neighbors(const CpuContext&, const SearchParams&, const Tree&, int64_t* counts);
+void count_neighbors(const CudaContext&, const SearchParams&, const Tree&, int64_t* counts);
+
+// Rows in the tree's order.
+void list_within(const CpuContext&, const SearchParams&, const Tree&, const SearchResult&);
+void list_within(const CudaContext&, const SearchParams&, const Tree&, const SearchResult&);
+
+// Rows by (distance, index). CUDA poisons the outputs after a fault, for graphs that cannot raise.
+void list_nearest(const CpuContext&, const SearchParams&, const Tree&, const SearchResult&);
+void list_nearest(const CudaContext&, const SearchParams&, const Tree&, const SearchResult&);
+
+}  // namespace torch_ops

@@ -1,0 +1,146 @@
+// One query's tests against the slots of the tree, the same on both devices.
+//
+// The distance to a box uses the formula and the roundings of the distance to a point. Each rounded
+// operation is monotonic, so it bounds the computed distance of every point inside with no margin,
+// and the search finds exactly the brute-force set.
+#pragma once
+
+#include "neighbors/tree.h"
+
+namespace torch_ops {
+
+// A product that is never fused into a following sum. On the CPU, -ffp-contract=off sees to that.
+template <class T>
+TORCH_OPS_HD T square(T x) {
+#ifdef __CUDA_ARCH__
+  return sizeof(T) == 4 ? __fmul_rn(x, x) : __dmul_rn(x, x);
+#else
+  return x * x;
+#endif
+}
+
+template <class T>
+struct Candidate {
+  T distance = std::numeric_limits<T>::infinity();
+  int32_t index = kNoIndex;
+
+  TORCH_OPS_HD bool operator<(const Candidate& other) const {
+    return distance < other.distance || (distance == other.distance && index < other.index);
+  }
+};
+
+template <class T, Metric kMetric>
+struct Probe {
+  using Scalar = T;
+
+  T at[3];
+  T limit;         // the radius, squared for L2
+  uint32_t begin;  // the query's cloud is the sorted positions [begin, end)
+  uint32_t end;
+  int32_t row;
+  bool ignore;
+
+  // The n-th query in the tree's order.
+  TORCH_OPS_HD Probe(const SearchParams& p, const Tree& tree, int64_t n) {
+    const Point<T> query = static_cast<const Point<T>*>(tree.queries)[n];
+    for (int a = 0; a < 3; ++a) at[a] = query.at[a];
+    row = query.index;
+    ignore = p.ignore_query_point;
+    const bool batched = p.points.splits.data != nullptr;
+    begin = static_cast<uint32_t>(batched ? p.points.splits[query.cloud] : 0);
+    end = static_cast<uint32_t>(batched ? p.points.splits[query.cloud + 1] : p.points.size);
+    limit = static_cast<T>(p.radius);
+    if (p.radii != nullptr) {
+      limit = static_cast<const T*>(p.radii)[row * p.radii_stride];
+      if (!(limit >= 0)) report_fault(&p.faults[2], row * p.radii_stride);
+    }
+    if (kMetric == Metric::L2) limit = square(limit);
+  }
+
+  TORCH_OPS_HD static T norm(T x, T y, T z) {
+    if (kMetric == Metric::L2) return (square(x) + square(y)) + square(z);
+    if (kMetric == Metric::L1) return (std::fabs(x) + std::fabs(y)) + std::fabs(z);
+    return larger(larger(std::fabs(x), std::fabs(y)), std::fabs(z));
+  }
+
+  TORCH_OPS_HD T distance(const Leaf<T>& leaf, int s) const {
+    return norm(leaf.at[0][s] - at[0], leaf.at[1][s] - at[1], leaf.at[2][s] - at[2]);
+  }
+
+  TORCH_OPS_HD T nearest(const Node<T>& node, int s) const {
+    const auto gap = [&](int a) {
+      return larger(larger(node.low[a][s] - at[a], at[a] - node.high[a][s]), 0);
+    };
+    return norm(gap(0), gap(1), gap(2));
+  }
+
+  // Whether the point, or every point of the box, is dropped for lying on the query.
+  TORCH_OPS_HD bool ignores(const Leaf<T>& leaf, int s) const {
+    return ignore && is_query(leaf.at, s);
+  }
+  TORCH_OPS_HD bool ignores(const Node<T>& node, int s) const {
+    return ignore && (is_query(node.low, s) & is_query(node.high, s));
+  }
+
+  // Whether every point of the box is a neighbour. Counting such boxes whole makes the refusal of
+  // an impossibly large result quick.
+  TORCH_OPS_HD bool swallows(const Node<T>& node, int s) const {
+    const auto reach = [&](int a) {
+      return larger(node.high[a][s] - at[a], at[a] - node.low[a][s]);
+    };
+    return norm(reach(0), reach(1), reach(2)) <= limit && (!ignore || nearest(node, s) > 0);
+  }
+
+  // How many points of the query's cloud lie below a slot. `slot` counts through the whole level.
+  TORCH_OPS_HD uint32_t members(int level, uint32_t slot) const {
+    const uint64_t first = uint64_t{slot} << (5 * level);
+    const uint64_t from = greater<uint64_t>(first, begin);
+    const uint64_t to = lesser<uint64_t>(first + (uint64_t{1} << (5 * level)), end);
+    return from < to ? static_cast<uint32_t>(to - from) : 0;
+  }
+
+  // The same test for zero, more cheaply. The cloud is not empty.
+  TORCH_OPS_HD bool in_cloud(int level, uint32_t slot) const {
+    return (slot >= begin >> (5 * level)) & (slot <= (end - 1) >> (5 * level));
+  }
+
+  // See count_neighbors.
+  TORCH_OPS_HD int64_t row_length(const SearchParams& p, int64_t within) const {
+    return p.k < 0 ? within : lesser<int64_t>(p.k, end - begin - within);
+  }
+
+ private:
+  TORCH_OPS_HD static T larger(T a, T b) {
+#ifdef __CUDA_ARCH__
+    return fmax(a, b);
+#else
+    return greater(a, b);
+#endif
+  }
+
+  TORCH_OPS_HD bool is_query(const T (&point)[3][kFan], int s) const {
+    return (point[0][s] == at[0]) & (point[1][s] == at[1]) & (point[2][s] == at[2]);
+  }
+};
+
+template <class T>
+TORCH_OPS_HD const Leaf<T>& leaf_of(const Tree& tree, uint32_t n) {
+  return static_cast<const Leaf<T>*>(tree.nodes[0])[n];
+}
+
+template <class T>
+TORCH_OPS_HD const Node<T>& node_of(const Tree& tree, int level, uint32_t n) {
+  return static_cast<const Node<T>*>(tree.nodes[level])[n];
+}
+
+// Calls body(std::type_identity<P>) with the Probe type P for a search.
+template <class Body>
+void dispatch_probe(const SearchParams& p, const Body& body) {
+  dispatch<float, double>(p.dtype, [&]<class T>(T) {
+    if (p.metric == Metric::L1) body(std::type_identity<Probe<T, Metric::L1>>{});
+    if (p.metric == Metric::L2) body(std::type_identity<Probe<T, Metric::L2>>{});
+    if (p.metric == Metric::Linf) body(std::type_identity<Probe<T, Metric::Linf>>{});
+  });
+}
+
+}  // namespace torch_ops

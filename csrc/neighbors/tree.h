@@ -1,0 +1,166 @@
+// A tree of bounding boxes with 32 children to a node, the same on both devices.
+//
+// The points are sorted by cloud and then along a Z-order curve. Each run of 32 is a leaf, each run
+// of 32 leaves a node of level 1, and so on, so the tree needs no pointers: slot s of node n at
+// level l covers the sorted positions from (32 n + s) 32^l on. Unlike a grid it has no cell size,
+// so outliers, duplicates, uneven density and radii that vary by query cost nothing special.
+#pragma once
+
+#include "neighbors/kernels.h"
+
+namespace torch_ops {
+
+constexpr int kFan = 32;
+constexpr int32_t kNoIndex = std::numeric_limits<int32_t>::max();
+
+template <class T>
+struct Point {
+  T at[3];
+  int32_t index;
+  int32_t cloud;
+};
+
+// Slots are the fastest axis: one for each lane of a warp or of a SIMD register.
+template <class T>
+struct Leaf {
+  T at[3][kFan];
+  int32_t index[kFan];
+};
+
+template <class T>
+struct Node {
+  T low[3][kFan];
+  T high[3][kFan];
+  int32_t first[kFan];  // the lowest index below the slot, which settles ties without a visit
+};
+
+// The bounds of one slot while the tree is built. The default is empty.
+template <class T>
+struct Box {
+  static constexpr T kFar = std::numeric_limits<T>::infinity();
+  T low[3] = {kFar, kFar, kFar};
+  T high[3] = {-kFar, -kFar, -kFar};
+  int32_t first = kNoIndex;
+
+  TORCH_OPS_HD Box joined(const Box& other) const {
+    Box both;
+    for (int a = 0; a < 3; ++a) {
+      both.low[a] = lesser(low[a], other.low[a]);
+      both.high[a] = greater(high[a], other.high[a]);
+    }
+    both.first = lesser(first, other.first);
+    return both;
+  }
+};
+
+TORCH_OPS_HD inline int64_t nodes_at(int level, int64_t points) {
+  return greater<int64_t>(1, ceil_div(points, int64_t{kFan} << (5 * level)));
+}
+
+// Fills in the tree, one level after the other: a slot's box is the join of its child's slots.
+template <class T>
+struct TreeBuilder {
+  Tree tree;
+  const Point<T>* sorted;
+  int64_t size;
+
+  TreeBuilder(const Context& context, const Point<T>* points, int64_t count,
+              const Point<T>* queries)
+      : tree{.levels = 0, .nodes = {}, .queries = queries}, sorted(points), size(count) {
+    tree.nodes[0] = context.scratch<Leaf<T>>(nodes_at(0, size));
+    do {
+      ++tree.levels;
+      tree.nodes[tree.levels] = context.scratch<Node<T>>(nodes_at(tree.levels, size));
+    } while (nodes_at(tree.levels, size) > 1);
+  }
+
+  // The box of one slot of node `child` at `level`. At level 0 this also writes the leaf.
+  TORCH_OPS_HD Box<T> child_box(int level, int64_t child, int slot) const {
+    Box<T> box;
+    if (child >= nodes_at(level, size)) return box;
+    if (level > 0) {
+      const Node<T>& node = static_cast<const Node<T>*>(tree.nodes[level])[child];
+      for (int a = 0; a < 3; ++a) box.low[a] = node.low[a][slot], box.high[a] = node.high[a][slot];
+      box.first = node.first[slot];
+      return box;
+    }
+    if (child * kFan + slot < size) {
+      const Point<T> point = sorted[child * kFan + slot];
+      for (int a = 0; a < 3; ++a) box.low[a] = box.high[a] = point.at[a];
+      box.first = point.index;
+    }
+    Leaf<T>& leaf = static_cast<Leaf<T>*>(tree.nodes[0])[child];
+    for (int a = 0; a < 3; ++a) leaf.at[a][slot] = box.low[a];
+    leaf.index[slot] = box.first;
+    return box;
+  }
+
+  TORCH_OPS_HD void store(int level, int64_t child, const Box<T>& box) const {
+    Node<T>& node = static_cast<Node<T>*>(tree.nodes[level])[child / kFan];
+    const int slot = static_cast<int>(child % kFan);
+    for (int a = 0; a < 3; ++a) node.low[a][slot] = box.low[a], node.high[a][slot] = box.high[a];
+    node.first[slot] = box.first;
+  }
+};
+
+// Orders points by cloud, Z-order and index. It compares the floats themselves (Connor and Kumar,
+// 2010): the axis on which two points differ in the most significant place decides. Quantised keys
+// would all collapse into one cell as soon as a single point lies far away.
+template <class T>
+struct ZOrder {
+  // The place value of the highest bit in which a and b differ, on a scale that starts at 0.
+  TORCH_OPS_HD static int place(T a, T b) {
+    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+    constexpr int kWidth = 8 * sizeof(T);
+    constexpr int kMantissa = std::numeric_limits<T>::digits - 1;
+    const Bits x = bit_cast<Bits>(a);
+    const Bits y = bit_cast<Bits>(b);
+#ifdef __CUDA_ARCH__
+    const int highest = sizeof(T) == 4 ? 31 - __clz(x ^ y) : 63 - __clzll(x ^ y);
+#else
+    const int highest = 63 - __builtin_clzll((x ^ y) | 1);
+#endif
+    const int exponent = static_cast<int>(greater<Bits>(x << 1, y << 1) >> (kMantissa + 1));
+    const int finite = greater(exponent, 1) + lesser(highest, kMantissa);
+    return x == y ? 0 : highest == kWidth - 1 ? 1 << 12 : finite;
+  }
+
+  TORCH_OPS_HD bool operator()(const Point<T>& a, const Point<T>& b) const {
+    int top = 0;
+    bool before = a.index < b.index;
+    for (int axis = 0; axis < 3; ++axis) {
+      const int differs = place(a.at[axis], b.at[axis]);
+      before = differs > top ? a.at[axis] < b.at[axis] : before;
+      top = greater(top, differs);
+    }
+    return a.cloud != b.cloud ? a.cloud < b.cloud : before;
+  }
+};
+
+// Turns row i of a position array into a Point, and checks it.
+template <class T>
+struct LoadPoints {
+  Clouds from;
+  Point<T>* out;
+  int64_t* fault;
+
+  TORCH_OPS_HD void operator()(int64_t i) const {
+    Point<T> point{.at = {}, .index = static_cast<int32_t>(i), .cloud = 0};
+    for (int a = 0; a < 3; ++a) {
+      const T x = static_cast<const T*>(from.positions)[3 * i + a];
+      if (!std::isfinite(x)) report_fault(fault, i);
+      if (std::isfinite(x) && x != 0) point.at[a] = x;  // -0 becomes +0, for ZOrder
+    }
+    if (from.splits.data != nullptr) {
+      point.cloud = static_cast<int32_t>(RowSplits{from.splits, from.clouds, from.size}.row_of(i));
+    }
+    out[i] = point;
+  }
+};
+
+inline bool searches_itself(const SearchParams& p) {
+  return p.points.positions == p.queries.positions && p.points.size == p.queries.size &&
+         p.points.splits.data == p.queries.splits.data;
+}
+
+}  // namespace torch_ops

@@ -1,0 +1,77 @@
+// What happens to one element, on either device.
+#pragma once
+
+#include "segments/kernels.h"
+
+namespace torch_ops {
+
+template <class Body>
+void dispatch_numbers(DType dtype, Body&& body) {
+  dispatch<Half, BFloat16, float, double, int32_t, int64_t>(dtype, body);
+}
+
+// Reduces elements of type T in the type A.
+template <class T, class A>
+struct Reducer {
+  ReduceParams p;
+
+  TORCH_OPS_HD A identity() const {
+    using Limits = std::numeric_limits<A>;
+    if (p.reduction == Reduction::Min)
+      return Limits::has_infinity ? Limits::infinity() : Limits::max();
+    if (p.reduction == Reduction::Max)
+      return Limits::has_infinity ? -Limits::infinity() : Limits::min();
+    return 0;
+  }
+
+  // A NaN on either side wins, as in torch.amin.
+  TORCH_OPS_HD A operator()(A a, A b) const {
+    if (p.reduction == Reduction::Min) return b < a || b != b ? b : a;
+    if (p.reduction == Reduction::Max) return b > a || b != b ? b : a;
+    return a + b;
+  }
+
+  TORCH_OPS_HD A load(int64_t entry, int64_t channel) const {
+    const int64_t source = p.order != nullptr ? p.order[entry] : entry;
+    if (source < 0) return poison<A>();
+    return static_cast<A>(widen(static_cast<const T*>(p.values)[source * p.channels + channel]));
+  }
+
+  TORCH_OPS_HD void store(int64_t i, Row row, int64_t channel, A total) const {
+    const int64_t at = i * p.channels + channel;
+    if (row.size() == 0) {
+      total = 0;
+    } else if (p.reduction == Reduction::Mean) {
+      total /= static_cast<A>(row.size());
+    }
+    if (std::is_integral_v<T> && p.reduction == Reduction::Sum) {
+      static_cast<A*>(p.out)[at] = row.valid ? total : poison<A>();
+    } else {
+      static_cast<T*>(p.out)[at] = row.valid ? T(static_cast<Acc<T>>(total)) : poison<T>();
+    }
+  }
+};
+
+// Checks position i of the row splits and of the index.
+struct FindFaults {
+  CheckParams p;
+
+  int64_t positions() const {
+    return greater(p.lists.rows + 1, p.lists.index.data != nullptr ? p.lists.entries : 0);
+  }
+
+  TORCH_OPS_HD void operator()(int64_t i) const {
+    const Lists& lists = p.lists;
+    if (i <= lists.rows) {
+      const int64_t split = lists.splits[i];
+      const bool starts = i == 0 ? split == 0 : split >= lists.splits[i - 1];
+      const bool ends = i == lists.rows ? split == lists.entries : split <= lists.entries;
+      if (!starts || !ends) report_fault(&p.faults[0], i);
+    }
+    if (lists.index.data != nullptr && i < lists.entries && lists.column(i) < 0) {
+      report_fault(&p.faults[1], i);
+    }
+  }
+};
+
+}  // namespace torch_ops

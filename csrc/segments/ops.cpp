@@ -1,0 +1,181 @@
+#include "segments/ops.h"
+
+#include <ATen/ops/empty.h>
+
+#include "common/checks.h"
+#include "common/registration.h"
+#include "segments/kernels.h"
+
+namespace torch_ops {
+namespace {
+
+void check_values(const Tensor& values) {
+  TORCH_CHECK(values.dim() > 0, "values must have at least one axis, got invalid shape []");
+  check_dtype({"values", values},
+              {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16, at::kInt, at::kLong});
+}
+
+// Like `values`, with another length.
+Tensor new_rows(const Tensor& values, const c10::SymInt& length, at::ScalarType type) {
+  std::vector<c10::SymInt> shape = values.sym_sizes().vec();
+  shape[0] = length;
+  return at::empty_symint(shape, values.options().dtype(type));
+}
+
+Tensor new_totals(const Tensor& values, const c10::SymInt& rows, Reduction reduction) {
+  const bool widens = !values.is_floating_point() && reduction == Reduction::Sum;
+  return new_rows(values, rows, widens ? at::kLong : values.scalar_type());
+}
+
+void run_reduce(const Tensor& values, const Tensor& row_splits, Reduction reduction,
+                const int64_t* order, const Tensor& out) {
+  const ReduceParams params{.dtype = dtype_of(values),
+                            .reduction = reduction,
+                            .rows = row_splits_of(row_splits, values.size(0)),
+                            .channels = out.numel() / out.size(0),
+                            .values = values.const_data_ptr(),
+                            .order = order,
+                            .out = out.data_ptr()};
+  Launcher(out.device())([&](const auto& context) { reduce_rows(context, params); });
+}
+
+void run_gather(const Tensor& values, const Lists& lists, const Tensor& out) {
+  const GatherParams params{.dtype = dtype_of(values),
+                            .lists = lists,
+                            .channels = out.numel() / out.size(0),
+                            .values = values.const_data_ptr(),
+                            .out = out.data_ptr()};
+  Launcher(out.device())([&](const auto& context) { gather(context, params); });
+}
+
+void check_data(const char* name, const Tensor& row_splits, const OptionalTensor& index,
+                const Lists& lists) {
+  Launcher launcher(row_splits.device());
+  if (!launcher.can_wait()) return;
+  Tensor faults = new_faults(2, row_splits.device());
+  launcher([&](const auto& context) { find_faults(context, {lists, faults.data_ptr<int64_t>()}); });
+  faults = faults.cpu();
+  const int64_t split = faults.const_data_ptr<int64_t>()[0];
+  const int64_t edge = faults.const_data_ptr<int64_t>()[1];
+  TORCH_CHECK(split == kNoFault, name, " must start at 0, never fall, and end at ", lists.entries,
+              ", but ", name, "[", split, "] is ", row_splits[split].item<int64_t>());
+  TORCH_CHECK(edge == kNoFault, "index must be at least 0 and below the number of points, ",
+              lists.columns, ", but index[", edge, "] is ", (*index)[edge].item<int64_t>());
+}
+
+Tensor segment_reduce_op(const Tensor& values, const Tensor& row_splits, std::string_view reduce,
+                         bool check) {
+  check_values(values);
+  const c10::SymInt rows = check_row_splits({"row_splits", row_splits}, {"values", values});
+  const auto reduction =
+      static_cast<Reduction>(check_choice("reduce", reduce, {"sum", "mean", "min", "max"}));
+  if (reduction == Reduction::Mean) check_dtype({"values of a mean", values}, kFloatTypes);
+  Tensor out = new_totals(values, rows, reduction);
+  if (out.is_meta()) return out;
+
+  const Tensor splits = row_splits.contiguous();
+  if (check) check_splits_data("row_splits", splits, values.size(0));
+  if (out.numel() > 0) run_reduce(values.contiguous(), splits, reduction, nullptr, out);
+  return out;
+}
+
+Tensor segment_expand_op(const Tensor& values, const Tensor& row_splits, c10::SymInt entries) {
+  check_values(values);
+  check_row_splits({"row_splits", row_splits}, {"values", values});
+  check_shape({"row_splits", row_splits}, {values.sym_size(0) + 1});
+  Tensor out = new_rows(values, entries, values.scalar_type());
+  if (out.is_meta() || out.numel() == 0) return out;
+
+  const Tensor splits = row_splits.contiguous();
+  run_gather(values.contiguous(), {row_splits_of(splits, out.size(0)), {}, 0}, out);
+  return out;
+}
+
+Tensor gather_op(const Tensor& values, const Tensor& index) {
+  check_values(values);
+  check_index({"index", index}, {"values", values});
+  Tensor out = new_rows(values, index.sym_size(0), values.scalar_type());
+  if (out.is_meta() || out.numel() == 0) return out;
+
+  const Tensor columns = index.contiguous();
+  run_gather(values.contiguous(), lists_of(columns, std::nullopt, values.size(0)), out);
+  return out;
+}
+
+Tensor scatter_sum_op(const Tensor& values, const Tensor& index, c10::SymInt columns) {
+  check_values(values);
+  check_index({"index", index}, {"values", values});
+  check_shape({"index", index}, {values.sym_size(0)});
+  check_point_count("columns", columns);
+  Tensor out = new_totals(values, columns, Reduction::Sum);
+  if (out.is_meta() || out.numel() == 0) return out;
+
+  const InvertedLists inverse = invert_lists(index.contiguous(), std::nullopt, out.size(0));
+  run_reduce(values.contiguous(), inverse.row_splits, Reduction::Sum,
+             inverse.edges.const_data_ptr<int64_t>(), out);
+  return out;
+}
+
+}  // namespace
+
+void check_splits_data(const char* name, const Tensor& row_splits, int64_t entries) {
+  check_data(name, row_splits, std::nullopt, {row_splits_of(row_splits, entries), {}, 0});
+}
+
+void check_lists_data(const Tensor& index, const Tensor& row_splits, int64_t columns) {
+  check_data("row_splits", row_splits, index, lists_of(index, row_splits, columns));
+}
+
+InvertedLists invert_lists(const Tensor& index, const OptionalTensor& row_splits, int64_t columns) {
+  const int64_t edges = index.numel();
+  TORCH_CHECK(columns > 0 || edges == 0, "index must be empty if there are no points, got ", edges,
+              " entries");
+  InvertedLists inverse{at::empty({row_splits ? edges : 0}, index.options().dtype(at::kInt)),
+                        at::empty({columns + 1}, index.options().dtype(at::kLong)),
+                        at::empty({edges}, index.options().dtype(at::kLong))};
+  if (edges == 0) {
+    inverse.row_splits.zero_();
+    return inverse;
+  }
+  const InvertParams params{.lists = lists_of(index, row_splits, columns),
+                            .row_splits = inverse.row_splits.data_ptr<int64_t>(),
+                            .rows = row_splits ? inverse.index.data_ptr<int32_t>() : nullptr,
+                            .edges = inverse.edges.data_ptr<int64_t>()};
+  Launcher(index.device())([&](const auto& context) { invert(context, params); });
+  return inverse;
+}
+
+Tensor call::segment_reduce(const Tensor& values, const Tensor& row_splits, std::string_view reduce,
+                            bool check) {
+  static const auto op = find_op<decltype(segment_reduce)>("torch_ops::segment_reduce");
+  return op.call(values, row_splits, reduce, check);
+}
+
+Tensor call::segment_expand(const Tensor& values, const Tensor& row_splits, c10::SymInt entries) {
+  static const auto op = find_op<decltype(segment_expand)>("torch_ops::_segment_expand");
+  return op.call(values, row_splits, std::move(entries));
+}
+
+Tensor call::gather(const Tensor& values, const Tensor& index) {
+  static const auto op = find_op<decltype(gather)>("torch_ops::_gather");
+  return op.call(values, index);
+}
+
+Tensor call::scatter_sum(const Tensor& values, const Tensor& index, c10::SymInt columns) {
+  static const auto op = find_op<decltype(scatter_sum)>("torch_ops::_scatter_sum");
+  return op.call(values, index, std::move(columns));
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
+  define(library,
+         "segment_reduce(Tensor values, Tensor row_splits, str reduce='sum', bool check=True) -> "
+         "Tensor",
+         &segment_reduce_op);
+  define(library, "_segment_expand(Tensor values, Tensor row_splits, SymInt entries) -> Tensor",
+         &segment_expand_op);
+  define(library, "_gather(Tensor values, Tensor index) -> Tensor", &gather_op);
+  define(library, "_scatter_sum(Tensor values, Tensor index, SymInt columns) -> Tensor",
+         &scatter_sum_op);
+}
+
+}  // namespace torch_ops

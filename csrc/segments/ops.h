@@ -1,0 +1,44 @@
+// The ragged-array operators, for the other families to build on.
+#pragma once
+
+#include <string_view>
+
+#include "common/host.h"
+
+namespace torch_ops {
+
+// Dispatcher calls: differentiable to any order, repeatable, and traceable. Axes after the first
+// are carried along.
+namespace call {
+
+// [E, ...] -> [rows, ...]
+Tensor segment_reduce(const Tensor& values, const Tensor& row_splits, std::string_view reduce,
+                      bool check);
+inline Tensor segment_sum(const Tensor& values, const Tensor& row_splits) {
+  return segment_reduce(values, row_splits, "sum", false);
+}
+// Its adjoint: each entry gets the value of its row.
+Tensor segment_expand(const Tensor& values, const Tensor& row_splits, c10::SymInt entries);
+
+// [N, ...] -> [E, ...]: values[index]
+Tensor gather(const Tensor& values, const Tensor& index);
+// Its adjoint.
+Tensor scatter_sum(const Tensor& values, const Tensor& index, c10::SymInt columns);
+
+}  // namespace call
+
+// The rest is for use inside CPU and CUDA kernels, on contiguous tensors.
+
+// Raise on the first bad position. They wait for the GPU, and so do nothing during graph capture.
+void check_splits_data(const char* name, const Tensor& row_splits, int64_t entries);
+void check_lists_data(const Tensor& index, const Tensor& row_splits, int64_t columns);
+
+// See InvertParams. Without row_splits there is no index.
+struct InvertedLists {
+  Tensor index;
+  Tensor row_splits;
+  Tensor edges;
+};
+InvertedLists invert_lists(const Tensor& index, const OptionalTensor& row_splits, int64_t columns);
+
+}  // namespace torch_ops
