@@ -1,0 +1,37 @@
+#include "continuous_conv/rows.h"
+
+#include "common/cpu.h"
+
+namespace torch_ops {
+namespace {
+
+constexpr auto kEachElement = [](int64_t rows, int64_t channels, const auto& body) {
+  parallel_for(rows, ceil_div(1 << 14, channels), [&](int64_t begin, int64_t end) {
+    const auto local = body;  // no store can alias a local copy, so the row's part is hoisted
+    for (int64_t n = begin; n < end; ++n) {
+      for (int64_t c = 0; c < channels; ++c) local(n, c);
+    }
+  });
+};
+
+}  // namespace
+
+// Small enough for the patches to be in cache when the matrix product reads them.
+int64_t chunk_bytes(const CpuContext& /*context*/) {
+  return int64_t{4 << 20} * lesser(greater(thread_count(), 2), 64);
+}
+
+// The patch kernel prefetches instead.
+const int32_t* spatial_order(const CpuContext& /*context*/, const Geometry& /*geometry*/,
+                             DType /*dtype*/) {
+  return nullptr;
+}
+
+void load_rows(const CpuContext& /*context*/, const LoadParams& p) {
+  load_rows_with(p, kEachElement);
+}
+void store_rows(const CpuContext& /*context*/, const StoreParams& p) {
+  store_rows_with(p, kEachElement);
+}
+
+}  // namespace torch_ops

@@ -1,0 +1,157 @@
+// From an edge of the list to the filter cells that it touches, on either device.
+#pragma once
+
+#include "continuous_conv/filter_space.h"
+
+namespace torch_ops {
+
+// An edge as it is read from memory.
+template <class T>
+struct Edge {
+  Vector<T> q;      // 2 displacement / extent
+  Vector<T> scale;  // 2 / extent
+  T weight;         // without the window
+  int32_t column;   // -1 for a bad index, a position that is not finite, or an extent that is not
+                    // positive
+};
+
+template <class T>
+TORCH_OPS_HD Edge<T> read_edge(const Geometry& g, int64_t i, int64_t k) {
+  const Edge<T> bad{{}, {}, poison<T>(), -1};
+  const int64_t j = g.lists.column(k);
+  if (j < 0) return bad;
+
+  const T* extents = static_cast<const T*>(g.extents);
+  if (extents != nullptr) extents += (g.transposed ? j : i) * g.extents_point_stride;
+  const T extent = extents != nullptr ? extents[0] : static_cast<T>(g.extent);
+  const T common = 2 / extent;
+  const bool by_axis = g.extents_axis_stride != 0;
+  const Vector<T> scale{common, by_axis ? 2 / extents[1] : common,
+                        by_axis ? 2 / extents[2] : common};
+  const bool positive = extent > 0 && (!by_axis || (extents[1] > 0 && extents[2] > 0));
+
+  const T* row = static_cast<const T*>(g.row_positions) + 3 * i;
+  const T* column = static_cast<const T*>(g.column_positions) + 3 * j;
+  const T sign = g.transposed ? -1 : 1;
+  const auto along = [&](int a) { return sign * (column[a] - row[a]) * scale[a]; };
+  const Vector<T> q{along(0), along(1), along(2)};
+  if (!positive || !std::isfinite(q.squared_norm())) return bad;
+
+  const T* weights = static_cast<const T*>(g.weights);
+  const T weight =
+      weights == nullptr ? 1 : weights[g.weight_order != nullptr ? g.weight_order[k] : k];
+  return {q, scale, weight, static_cast<int32_t>(j)};
+}
+
+// One axis of the filter. Its grid coordinate t has the cell centres at 0 to size - 1, and all
+// three interpolations give cell c the weight max(0, 1 - |settled(t) - c|).
+template <class T>
+struct GridAxis {
+  T scale;
+  T shift;  // NaN for an offset that is not finite
+  T low;
+  T high;
+  bool nearest;
+
+  TORCH_OPS_HD GridAxis(const Geometry& g, int axis) {
+    const T size = static_cast<T>(g.size[axis]);
+    const T border = g.interpolation == Interpolation::LinearBorder ? 1 : 0;
+    const T offset = g.offset != nullptr ? static_cast<const T*>(g.offset)[axis] : 0;
+    scale = (g.align_corners ? size - 1 : size) / 2;
+    shift = std::isfinite(offset) ? (size - 1) / 2 + offset : poison<T>();
+    low = -border;
+    high = size - 1 + border;
+    nearest = g.interpolation == Interpolation::Nearest;
+  }
+
+  // From a coordinate in the cube.
+  TORCH_OPS_HD T at(T m) const { return scale * m + shift; }
+
+  // Never NaN. Halves round up, which for these non-negative numbers is away from zero.
+  TORCH_OPS_HD T settled(T t) const {
+    const T inside = t > low ? lesser(t, high) : low;
+    const T whole = static_cast<T>(static_cast<int>(inside));
+    return !nearest ? inside : inside - whole < T(0.5) ? whole : whole + 1;
+  }
+
+  // The slope of settled(t).
+  TORCH_OPS_HD T follows(T t) const { return !nearest && low < t && t < high ? 1 : 0; }
+};
+
+// An edge in the filter's grid: its settled coordinates, and its weight with the window.
+template <class T>
+struct alignas(16) Sample {
+  Vector<T> t;
+  T weight;
+};
+
+template <class T>
+struct FilterGrid {
+  GridAxis<T> x, y, z;
+
+  TORCH_OPS_HD explicit FilterGrid(const Geometry& g) : x(g, 0), y(g, 1), z(g, 2) {}
+
+  // A weight of NaN is put on the first cell, where no interpolation can drop it.
+  TORCH_OPS_HD Sample<T> place(const Vector<T>& m, T weight) const {
+    const T shifts = x.shift + y.shift + z.shift;
+    const bool good = (weight == weight) & (shifts == shifts);
+    return {{good ? x.settled(x.at(m.x)) : 0, good ? y.settled(y.at(m.y)) : 0,
+             good ? z.settled(z.at(m.z)) : 0},
+            good ? weight : poison<T>()};
+  }
+};
+
+template <class T>
+TORCH_OPS_HD Sample<T> sample_of(const Geometry& g, const Edge<T>& edge) {
+  return FilterGrid<T>(g).place(map_to_cube(g.mapping, edge.q),
+                                edge.weight * window_at(g.window, edge.q));
+}
+
+// The two cells around a settled coordinate. One outside the filter is moved inside, with no
+// weight.
+template <class T>
+struct Taps {
+  int cell[2];
+  T weight[2];
+  T slope[2];
+
+  TORCH_OPS_HD Taps(T t, int size) {
+    const int below = t < 0 ? -1 : static_cast<int>(t);
+    const T fraction = t - static_cast<T>(below);
+    for (int side = 0; side < 2; ++side) {
+      cell[side] = greater(0, lesser(below + side, size - 1));
+      const bool inside = cell[side] == below + side;
+      weight[side] = !inside ? 0 : side == 0 ? 1 - fraction : fraction;
+      slope[side] = !inside ? 0 : side == 0 ? -1 : 1;
+    }
+  }
+};
+
+// The eight cells around a sample. Bits 0, 1 and 2 of a corner's number are its side in x, y and z.
+template <class T>
+struct Corners {
+  Taps<T> x, y, z;
+  int row;
+  int plane;
+
+  TORCH_OPS_HD Corners(const Geometry& g, const Vector<T>& t)
+      : x(t.x, g.size[0]),
+        y(t.y, g.size[1]),
+        z(t.z, g.size[2]),
+        row(g.size[0]),
+        plane(g.size[0] * g.size[1]) {}
+
+  TORCH_OPS_HD int cell(int c) const {
+    return z.cell[c >> 2] * plane + y.cell[c >> 1 & 1] * row + x.cell[c & 1];
+  }
+  TORCH_OPS_HD T weight(int c) const {
+    return z.weight[c >> 2] * y.weight[c >> 1 & 1] * x.weight[c & 1];
+  }
+  TORCH_OPS_HD Vector<T> slope(int c) const {
+    const int a = c & 1, b = c >> 1 & 1, d = c >> 2;
+    return {x.slope[a] * y.weight[b] * z.weight[d], x.weight[a] * y.slope[b] * z.weight[d],
+            x.weight[a] * y.weight[b] * z.slope[d]};
+  }
+};
+
+}  // namespace torch_ops

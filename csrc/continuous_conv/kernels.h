@@ -1,0 +1,126 @@
+// Continuous convolution in two stages. The first sums a row's neighbours into a patch, one vector
+// of channels for each filter cell; the second is a matrix product of the patches with the filter.
+#pragma once
+
+#include "common/context.h"
+#include "common/lists.h"
+
+namespace torch_ops {
+
+enum class Mapping { Identity, Radial, VolumePreserving };
+enum class Interpolation { Linear, LinearBorder, Nearest };
+enum class Window { Poly6, Spiky, Linear, Cosine, CubicSpline, Wendland, None };
+
+// Where each edge meets the filter, and with what weight. The arrays have the type that the
+// features are computed in. Inverting the lists, exchanging the positions and flipping `transposed`
+// gives the same edges seen from the other side.
+struct Geometry {
+  Lists lists;
+  const void* row_positions;     // [rows, 3]
+  const void* column_positions;  // [columns, 3]
+  // Displacements run from the row to the column and extents belong to rows, or both the other way.
+  bool transposed;
+
+  double extent;        // used if extents is null
+  const void* extents;  // [points, 3] through the two strides, either of which may be 0
+  int extents_point_stride;
+  int extents_axis_stride;
+  const void* offset;           // [3] or null
+  const void* weights;          // [edges] or null
+  const int64_t* weight_order;  // [edges] or null: edge k has weights[weight_order[k]]
+
+  int size[3];  // filter cells along x, y and z; x is the fastest
+  Mapping mapping;
+  Interpolation interpolation;
+  Window window;
+  bool align_corners;
+
+  TORCH_OPS_HD int cells() const { return size[0] * size[1] * size[2]; }
+};
+
+// The rows that are worked on together: positions [first, first + size) of an order.
+struct Chunk {
+  const int32_t* order;  // [rows], or null for 0, 1, 2, ...
+  int64_t first;
+  int64_t size;
+
+  TORCH_OPS_HD int64_t operator[](int64_t n) const {
+    return order != nullptr ? order[first + n] : first + n;
+  }
+};
+
+// A contiguous matrix with one row for each point.
+template <class Pointer>
+struct PointRows {
+  DType dtype;
+  int64_t channels;
+  Pointer data;
+};
+
+// How a device wants its patches.
+struct PatchLayout {
+  DType dtype;
+  int64_t width;  // the channels, padded with zeros for vector stores
+};
+
+// A bad edge, or broken row splits, make the row's patch NaN.
+struct PatchParams {
+  Geometry geometry;
+  Chunk chunk;
+  PointRows<const void*> features;  // [columns, channels]
+  PatchLayout layout;
+  void* patches;  // [chunk, cells, width]
+};
+
+// out[n] = in[chunk[n]], or zeros if that row has no edges: its values reach no result, so a NaN
+// among them must not either.
+struct LoadParams {
+  RowSplits rows;
+  Chunk chunk;
+  PointRows<const void*> in;
+  DType out_dtype;  // that of `in`, or the type it is computed in
+  void* out;        // [chunk, channels]
+};
+
+// out[chunk[n]] = in[n]
+struct StoreParams {
+  Chunk chunk;
+  const void* in;  // [chunk, channels], in the type that `out` is computed in
+  PointRows<void*> out;
+};
+
+// The derivatives of sum(grad * output) by each edge's own copy of the geometry. Any of the four
+// may be null, and the entries of bad edges are left as they are.
+struct EdgeGradientParams {
+  Geometry geometry;
+  Chunk chunk;
+  PointRows<const void*> features;  // [columns, channels]
+  const void* patch_gradients;      // [chunk, cells, channels]
+  void* column_position;            // [edges, 3]; the row's position has the opposite
+  void* extents;                    // [edges, 3]
+  void* offset;                     // [edges, 3]
+  void* weights;                    // [edges]
+};
+
+PatchLayout patch_layout(const CpuContext&, DType, int64_t channels);
+PatchLayout patch_layout(const CudaContext&, DType, int64_t channels);
+
+// The memory that a chunk's patches should take.
+int64_t chunk_bytes(const CpuContext&);
+int64_t chunk_bytes(const CudaContext&);
+
+// The rows in an order in which those close in space follow each other, so that the features they
+// share are still in cache. Null where sorting costs more than it saves.
+const int32_t* spatial_order(const CpuContext&, const Geometry&, DType);
+const int32_t* spatial_order(const CudaContext&, const Geometry&, DType);
+
+void build_patches(const CpuContext&, const PatchParams&);
+void build_patches(const CudaContext&, const PatchParams&);
+void load_rows(const CpuContext&, const LoadParams&);
+void load_rows(const CudaContext&, const LoadParams&);
+void store_rows(const CpuContext&, const StoreParams&);
+void store_rows(const CudaContext&, const StoreParams&);
+void edge_gradients(const CpuContext&, const EdgeGradientParams&);
+void edge_gradients(const CudaContext&, const EdgeGradientParams&);
+
+}  // namespace torch_ops

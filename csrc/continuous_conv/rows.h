@@ -1,0 +1,44 @@
+// Moving one element between a matrix of all points and a chunk's matrix, on either device.
+#pragma once
+
+#include "continuous_conv/kernels.h"
+
+namespace torch_ops {
+
+template <class In, class Out>
+struct LoadRow {
+  LoadParams p;
+
+  TORCH_OPS_HD void operator()(int64_t n, int64_t c) const {
+    const int64_t i = p.chunk[n];
+    const Acc<In> value = widen(static_cast<const In*>(p.in.data)[i * p.in.channels + c]);
+    static_cast<Out*>(p.out)[n * p.in.channels + c] = Out(p.rows.row(i).size() > 0 ? value : 0);
+  }
+};
+
+template <class Out>
+struct StoreRow {
+  StoreParams p;
+
+  TORCH_OPS_HD void operator()(int64_t n, int64_t c) const {
+    static_cast<Out*>(p.out.data)[p.chunk[n] * p.out.channels + c] =
+        Out(static_cast<const Acc<Out>*>(p.in)[n * p.out.channels + c]);
+  }
+};
+
+// run(rows, channels, body) calls body(n, c) for every element.
+template <class Run>
+void load_rows_with(const LoadParams& p, const Run& run) {
+  dispatch_floats(p.in.dtype, [&]<class T>(T) {
+    if (p.out_dtype == p.in.dtype) return run(p.chunk.size, p.in.channels, LoadRow<T, T>{p});
+    run(p.chunk.size, p.in.channels, LoadRow<T, Acc<T>>{p});
+  });
+}
+
+template <class Run>
+void store_rows_with(const StoreParams& p, const Run& run) {
+  dispatch_floats(p.out.dtype,
+                  [&]<class T>(T) { run(p.chunk.size, p.out.channels, StoreRow<T>{p}); });
+}
+
+}  // namespace torch_ops

@@ -1,0 +1,120 @@
+"""Continuous convolution on point clouds. docs/continuous_conv.md has the mathematics."""
+
+import torch
+from torch import Tensor
+
+from torch_ops._arguments import as_tensor
+from torch_ops.neighbors import Neighbors
+
+
+def _check_cloud(neighbors: Neighbors, inp_positions: Tensor) -> None:
+    # Its indices were checked against this count, so the operators need not check them again.
+    searched = neighbors.domain.size(0)
+    if inp_positions.dim() == 2 and searched != inp_positions.size(0):
+        raise RuntimeError(
+            f"neighbors must list the {inp_positions.size(0)} points of inp_positions, "
+            f"but was made for {searched} points"
+        )
+
+
+def continuous_conv(
+    features: Tensor,
+    filters: Tensor,
+    inp_positions: Tensor,
+    out_positions: Tensor,
+    extents: Tensor | float | int,
+    neighbors: Neighbors,
+    offset: Tensor | None = None,
+    inp_importance: Tensor | None = None,
+    neighbors_importance: Tensor | None = None,
+    coordinate_mapping: str = "ball_to_cube_radial",
+    interpolation: str = "linear",
+    align_corners: bool = True,
+    normalize: bool = False,
+    window: str | None = None,
+) -> Tensor:
+    """Sums each output point's neighbours, each through the filter as sampled at its displacement.
+
+    Args:
+        features: `[N, Cin]`, float32, float64, float16 or bfloat16. The other floating-point
+            arguments have this type; beside 16-bit features all but `filters` may be float32.
+        filters: `[Kz, Ky, Kx, Cin, Cout]`.
+        inp_positions: `[N, 3]`, columns x, y, z.
+        out_positions: `[M, 3]`.
+        extents: the filter's diameter: a number, `[P]`, `[P, 1]` or `[P, 3]`, with P either 1 or M.
+        neighbors: one row of input points for each output point.
+        offset: `[3]`, shifts the filter by so many cells. It has no effect with `align_corners`.
+        inp_importance: `[N]`, scales the input points.
+        neighbors_importance: `[E]`, scales the edges.
+        coordinate_mapping: "ball_to_cube_radial", "ball_to_cube_volume_preserving" or "identity".
+        interpolation: "linear", "linear_border" or "nearest_neighbor".
+        align_corners: puts the centres of the outer cells, not their faces, on the support's edge.
+        normalize: divides each row by the sum of its edges' importance, window included.
+        window: scales each edge by a function of its length that is 0 from half the extent on:
+            "poly6", "spiky", "linear", "cosine", "cubic_spline" or "wendland".
+
+    Returns:
+        `[M, Cout]`
+    """
+    _check_cloud(neighbors, inp_positions)
+    return torch.ops.torch_ops.continuous_conv(
+        features,
+        filters,
+        inp_positions,
+        out_positions,
+        as_tensor(extents),
+        neighbors.index,
+        neighbors.row_splits,
+        offset,
+        inp_importance,
+        neighbors_importance,
+        coordinate_mapping,
+        interpolation,
+        align_corners,
+        normalize,
+        window,
+        False,
+    )
+
+
+def continuous_conv_transpose(
+    features: Tensor,
+    filters: Tensor,
+    inp_positions: Tensor,
+    out_positions: Tensor,
+    extents: Tensor | float | int,
+    neighbors: Neighbors,
+    offset: Tensor | None = None,
+    out_importance: Tensor | None = None,
+    neighbors_importance: Tensor | None = None,
+    coordinate_mapping: str = "ball_to_cube_radial",
+    interpolation: str = "linear",
+    align_corners: bool = True,
+    normalize: bool = False,
+    window: str | None = None,
+) -> Tensor:
+    """Spreads each input point over the output points around it: the adjoint of `continuous_conv`.
+
+    The arguments are the same, and `neighbors` still has one row for each output point. But the
+    filter is centred on the input points, so extents (P is 1 or N) and the sums of `normalize` belong
+    to them, while `out_importance`, `[M]`, scales the output points.
+    """
+    _check_cloud(neighbors, inp_positions)
+    return torch.ops.torch_ops.continuous_conv_transpose(
+        features,
+        filters,
+        inp_positions,
+        out_positions,
+        as_tensor(extents),
+        neighbors.index,
+        neighbors.row_splits,
+        offset,
+        out_importance,
+        neighbors_importance,
+        coordinate_mapping,
+        interpolation,
+        align_corners,
+        normalize,
+        window,
+        False,
+    )

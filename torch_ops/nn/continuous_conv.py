@@ -1,0 +1,232 @@
+"""Continuous convolution layers."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch_ops._arguments import as_tensor
+from torch_ops.continuous_conv import continuous_conv, continuous_conv_transpose
+from torch_ops.neighbors import Neighbors, invert_neighbors, radius_search
+
+_CHOICES = {
+    "coordinate_mapping": ("ball_to_cube_radial", "ball_to_cube_volume_preserving", "identity"),
+    "interpolation": ("linear", "linear_border", "nearest_neighbor"),
+    "window": (None, "poly6", "spiky", "linear", "cosine", "cubic_spline", "wendland"),
+    "metric": ("L2", "L1", "Linf"),
+}
+
+
+def _searchable(tensor: Tensor) -> Tensor:
+    is_half = tensor.dtype == torch.float16 or tensor.dtype == torch.bfloat16
+    return tensor.detach().float() if is_half else tensor.detach()
+
+
+def _search_radius(extents: Tensor) -> Tensor:
+    if extents.dim() == 2 and extents.size(1) == 1:
+        extents = extents.squeeze(1)
+    if extents.dim() > 1:
+        raise RuntimeError(
+            "a layer searches only with one extent for all axes. Pass neighbors with extents of "
+            f"shape {list(extents.shape)}"
+        )
+    return _searchable(extents) / 2
+
+
+class _ContinuousConvBase(torch.nn.Module):
+    offset: Tensor | None
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        bias: bool = True,
+        coordinate_mapping: str = "ball_to_cube_radial",
+        interpolation: str = "linear",
+        align_corners: bool = True,
+        normalize: bool = False,
+        window: str | None = None,
+        offset: Tensor | Sequence[float] | None = None,
+        metric: str = "L2",
+        ignore_query_point: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        size = (kernel_size,) * 3 if isinstance(kernel_size, int) else tuple(kernel_size)
+        if len(size) != 3 or min(size) < 1:
+            raise ValueError(
+                f"kernel_size must be one positive size, or three for z, y and x, got {kernel_size}"
+            )
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.kernel_size = size
+        self.coordinate_mapping = coordinate_mapping
+        self.interpolation = interpolation
+        self.align_corners = align_corners
+        self.normalize = normalize
+        self.window = window
+        self.metric = metric
+        self.ignore_query_point = ignore_query_point
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {choices}, got {getattr(self, name)!r}")
+
+        weight = torch.empty(*size, in_channels, out_channels, device=device, dtype=dtype)
+        self.weight = torch.nn.Parameter(weight)
+        self.bias = torch.nn.Parameter(weight.new_empty(out_channels)) if bias else None
+        if offset is not None:
+            offset = torch.as_tensor(offset, device=weight.device, dtype=weight.dtype)
+            if align_corners or offset.shape != (3,):
+                raise ValueError(
+                    "offset must hold x, y and z, and needs align_corners=False, got shape "
+                    f"{list(offset.shape)} and align_corners={align_corners}"
+                )
+            offset = offset.detach().clone()
+        self.register_buffer("offset", offset)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws weight and bias as `torch.nn.Conv3d` does: uniformly within 1 / sqrt(fan in)."""
+        bound = 1 / math.sqrt(max(1, self.in_channels * math.prod(self.kernel_size)))
+        torch.nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            torch.nn.init.uniform_(self.bias, -bound, bound)
+
+    def extra_repr(self) -> str:
+        changed = {name: getattr(self, name) != choices[0] for name, choices in _CHOICES.items()}
+        changed["align_corners"] = not self.align_corners
+        changed["normalize"] = self.normalize
+        changed["ignore_query_point"] = self.ignore_query_point
+        parts = [f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"]
+        parts += ["bias=False"] if self.bias is None else []
+        parts += [f"{name}={getattr(self, name)!r}" for name in changed if changed[name]]
+        if self.offset is not None and not self.offset.is_meta:
+            parts.append(f"offset={tuple(self.offset.tolist())}")
+        return ", ".join(parts)
+
+    def _search(
+        self,
+        points: Tensor,
+        queries: Tensor,
+        radius: Tensor,
+        points_row_splits: Tensor | None,
+        queries_row_splits: Tensor | None,
+    ) -> Neighbors:
+        return radius_search(
+            _searchable(points),
+            _searchable(queries),
+            radius,
+            self.metric,
+            self.ignore_query_point,
+            points_row_splits,
+            queries_row_splits,
+        )
+
+    def _add_bias(self, out: Tensor) -> Tensor:
+        bias = self.bias
+        # The cast keeps the output in autocast's type.
+        return out if bias is None else out + bias.to(out.dtype)
+
+
+class ContinuousConv(_ContinuousConvBase):
+    """A learned filter of `kernel_size` cells, centred on each output point.
+
+    Args:
+        in_channels, out_channels: of the features.
+        kernel_size: one size, or the sizes along z, y and x.
+        bias: whether to add a learned bias.
+        coordinate_mapping, interpolation, align_corners, normalize, window, offset:
+            see `torch_ops.continuous_conv`.
+        metric, ignore_query_point: for the layer's own search; see `torch_ops.radius_search`.
+
+    Attributes:
+        weight: `[Kz, Ky, Kx, in_channels, out_channels]`
+        bias: `[out_channels]` or None
+    """
+
+    def forward(
+        self,
+        features: Tensor,
+        inp_positions: Tensor,
+        out_positions: Tensor,
+        extents: Tensor | float | int,
+        neighbors: Neighbors | None = None,
+        inp_importance: Tensor | None = None,
+        neighbors_importance: Tensor | None = None,
+        inp_row_splits: Tensor | None = None,
+        out_row_splits: Tensor | None = None,
+    ) -> Tensor:
+        """Without `neighbors` it searches within half the extent; the row splits batch that search."""
+        diameters = as_tensor(extents)
+        if neighbors is None:
+            radius = _search_radius(diameters)
+            neighbors = self._search(
+                inp_positions, out_positions, radius, inp_row_splits, out_row_splits
+            )
+        out = continuous_conv(
+            features,
+            self.weight,
+            inp_positions,
+            out_positions,
+            diameters,
+            neighbors,
+            self.offset,
+            inp_importance,
+            neighbors_importance,
+            self.coordinate_mapping,
+            self.interpolation,
+            self.align_corners,
+            self.normalize,
+            self.window,
+        )
+        return self._add_bias(out)
+
+
+class ContinuousConvTranspose(_ContinuousConvBase):
+    """Like `ContinuousConv`, with the filter centred on each input point, which owns its extent."""
+
+    def forward(
+        self,
+        features: Tensor,
+        inp_positions: Tensor,
+        out_positions: Tensor,
+        extents: Tensor | float | int,
+        neighbors: Neighbors | None = None,
+        out_importance: Tensor | None = None,
+        neighbors_importance: Tensor | None = None,
+        inp_row_splits: Tensor | None = None,
+        out_row_splits: Tensor | None = None,
+    ) -> Tensor:
+        """Without `neighbors` it searches within half the extent; the row splits batch that search."""
+        diameters = as_tensor(extents)
+        if neighbors is None:
+            radius = _search_radius(diameters)
+            if radius.numel() == 1:
+                neighbors = self._search(
+                    inp_positions, out_positions, radius, inp_row_splits, out_row_splits
+                )
+            else:
+                by_input = self._search(
+                    out_positions, inp_positions, radius, out_row_splits, inp_row_splits
+                )
+                neighbors = invert_neighbors(by_input)[0]
+        out = continuous_conv_transpose(
+            features,
+            self.weight,
+            inp_positions,
+            out_positions,
+            diameters,
+            neighbors,
+            self.offset,
+            out_importance,
+            neighbors_importance,
+            self.coordinate_mapping,
+            self.interpolation,
+            self.align_corners,
+            self.normalize,
+            self.window,
+        )
+        return self._add_bias(out)
