@@ -1,0 +1,156 @@
+"""What each operator should compute, in plain PyTorch and NumPy. These are the specifications."""
+
+import math
+
+import numpy as np
+import torch
+
+# The largest error allowed, as a fraction of the largest expected value.
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+def assert_matches(actual, expected, tolerance=None):
+    """Integers must be equal; floats close, with NaN in the same places."""
+    assert actual.shape == expected.shape
+    actual, expected = actual.detach().cpu(), expected.detach().cpu()
+    if not actual.is_floating_point():
+        assert torch.equal(actual.long(), expected.long())
+        return
+    finite = expected[expected.isfinite()]
+    scale = float(finite.abs().max()) if finite.numel() else 0
+    allowed = (tolerance or TOLERANCE[actual.dtype]) * scale
+    torch.testing.assert_close(
+        actual.double(), expected.double(), rtol=0, atol=allowed, equal_nan=True
+    )
+
+
+def splits_of(sizes):
+    return torch.cat([torch.zeros(1, dtype=torch.int64), torch.as_tensor(sizes).long().cumsum(0)])
+
+
+def rows_of(row_splits):
+    """The row of each entry."""
+    return torch.repeat_interleave(row_splits.diff().long())
+
+
+def segment_reduce(values, row_splits, reduce="sum"):
+    function = {"sum": torch.sum, "mean": torch.mean, "min": torch.amin, "max": torch.amax}[reduce]
+    rows = values.split(row_splits.diff().tolist()) if len(row_splits) > 1 else []
+    totals = [function(row, 0) if len(row) else row.sum(0) for row in rows]
+    return torch.stack(totals) if totals else values[:0]
+
+
+def norm(displacement, metric):
+    """Works on tensors and arrays, and rounds in the order that the search promises."""
+    x, y, z = (abs(displacement[..., axis]) for axis in range(3))
+    if metric == "Linf":
+        larger = torch.maximum if torch.is_tensor(x) else np.maximum
+        return larger(larger(x, y), z)
+    return (x * x + y * y) + z * z if metric == "L2" else (x + y) + z
+
+
+def search(points, queries, radius=None, k=None, metric="L2", ignore_query_point=False,
+           points_row_splits=None, queries_row_splits=None):
+    """Brute force. Rows are by index for a radius, and by distance and then index for k."""
+    p, q = points.detach().numpy(), queries.detach().numpy()
+    with np.errstate(over="ignore"):
+        distance = norm(p[None] - q[:, None], metric)
+    allowed = np.ones(distance.shape, bool)
+    if ignore_query_point:
+        allowed &= (p[None] != q[:, None]).any(-1)
+    if points_row_splits is not None:
+        allowed &= (rows_of(queries_row_splits)[:, None] == rows_of(points_row_splits)).numpy()
+    if k is None:
+        limit = torch.as_tensor(radius, dtype=points.dtype).detach().reshape(-1, 1)
+        allowed &= distance <= (limit * limit if metric == "L2" else limit).numpy()
+    rows = [np.flatnonzero(row) for row in allowed]
+    if k is not None:
+        rows = [row[np.argsort(distance[i, row], kind="stable")[:k]] for i, row in enumerate(rows)]
+    index = torch.from_numpy(np.concatenate([np.zeros(0, np.int64), *rows]))
+    row_splits = splits_of([len(row) for row in rows])
+    return index, row_splits, norm(points[index] - queries[rows_of(row_splits)], metric)
+
+
+def sorted_rows(index, row_splits, distance):
+    """A search's result with each row by index."""
+    order = (rows_of(row_splits) * 2**31 + index).argsort()
+    return index[order], row_splits, distance[order]
+
+
+def _root(x):
+    return x.clamp_min(1e-300).sqrt()
+
+
+def to_cube(q, mapping):
+    if mapping == "identity":
+        return q
+    n = _root(q.square().sum(1, keepdim=True))
+    if mapping == "ball_to_cube_radial":
+        h = q.abs().amax(1, keepdim=True)
+        return torch.where(h < 1e-8, 0, q * n / h.clamp_min(1e-8))
+
+    xy, z = q[:, :2], q[:, 2:]
+    rho2 = xy.square().sum(1, keepdim=True)
+    cap = torch.cat([xy * (3 * n / (n + z.abs()).clamp_min(1e-30)).sqrt(), z.sign() * n], 1)
+    side = torch.cat([xy * n / rho2.clamp_min(1e-30).sqrt(), 1.5 * z], 1)
+    cx, cy, cz = torch.where(n * n < 1e-12, 0, torch.where(1.25 * z * z > rho2, cap, side)).unbind(1)
+
+    on_axis = cx * cx + cy * cy < 1e-12
+    along_x = cy.abs() <= cx.abs()
+    major, minor = torch.where(along_x, cx, cy), torch.where(along_x, cy, cx)
+    a = torch.where(on_axis, 0, major.sign() * _root(cx * cx + cy * cy))
+    b = a * 4 / math.pi * torch.atan(minor / torch.where(on_axis, 1, major))
+    return torch.stack([torch.where(along_x, a, b), torch.where(along_x, b, a), cz], 1)
+
+
+WINDOWS = {
+    "poly6": lambda r: (1 - r**2) ** 3,
+    "spiky": lambda r: (1 - r) ** 3,
+    "linear": lambda r: 1 - r,
+    "cosine": lambda r: (1 + torch.cos(math.pi * r)) / 2,
+    "cubic_spline": lambda r: torch.where(r < 0.5, 1 - 6 * r**2 + 6 * r**3, 2 * (1 - r) ** 3),
+    "wendland": lambda r: (1 - r) ** 4 * (1 + 4 * r),
+}
+
+
+def cell_weights(t, size, interpolation):
+    """[E] grid coordinates to [E, size] weights."""
+    if interpolation != "linear_border":
+        t = t.clamp(0, size - 1)
+    if interpolation == "nearest_neighbor":
+        t = (t + 0.5).floor()
+    return (1 - (t[:, None] - torch.arange(size, device=t.device)).abs()).relu()
+
+
+def continuous_conv(features, filters, inp_positions, out_positions, extents, index, row_splits,
+                    offset=None, importance=None, neighbors_importance=None,
+                    coordinate_mapping="ball_to_cube_radial", interpolation="linear",
+                    align_corners=True, normalize=False, window=None, transposed=False):
+    """One filter matrix for each edge, in float64."""
+    i, j = rows_of(row_splits), index.long()
+    centre, other, centres = (j, i, len(features)) if transposed else (i, j, len(out_positions))
+    extents = torch.as_tensor(extents, dtype=torch.float64, device=features.device)
+    extents = (extents if extents.dim() == 2 else extents.reshape(-1, 1)).expand(centres, 3)
+    displacement = inp_positions.double()[j] - out_positions.double()[i]
+    q = 2 * (-displacement if transposed else displacement) / extents[centre]
+
+    u = to_cube(q, coordinate_mapping) / 2
+    sizes = filters.shape[:3][::-1]
+    k = u.new_tensor(sizes)
+    shift = 0 if offset is None else offset
+    t = (u + 0.5) * (k - 1) + 0 * shift if align_corners else k * u + (k - 1) / 2 + shift
+    wx, wy, wz = (cell_weights(t[:, axis], sizes[axis], interpolation) for axis in range(3))
+
+    weight = q.new_ones(len(j)) if neighbors_importance is None else neighbors_importance.double()
+    if window is not None:
+        weight = weight * WINDOWS[window](_root(q.square().sum(1)).clamp_max(1))
+    if normalize:
+        sums = q.new_zeros(centres).index_add(0, centre, weight)
+        weight = weight / torch.where(sums == 0, 1, sums)[centre]
+    if importance is not None:
+        weight = weight * importance[other]
+
+    cells = torch.einsum("ea,eb,ec->eabc", wz, wy, wx).flatten(1)
+    matrices = cells @ filters.double().flatten(3).flatten(0, 2)
+    terms = (features.double()[j, :, None] * matrices.unflatten(1, filters.shape[3:])).sum(1)
+    return q.new_zeros(len(out_positions), filters.shape[4]).index_add(0, i, weight[:, None] * terms)
