@@ -94,7 +94,9 @@ def segments_entry(call, reduce):
         payload=("values",),
         bad={
             **BROKEN_SPLITS,
-            "row_splits must have dtype int32 or int64, got float32": lambda x: {"row_splits": x["row_splits"].float()},
+            "row_splits must have dtype int32 or int64, got float32": lambda x: {
+                "row_splits": x["row_splits"].float()
+            },
             "values must have dtype .* got bool": lambda x: {"values": x["values"] > 0},
         },
         unchecked=list(BROKEN_SPLITS.values()),
@@ -118,7 +120,9 @@ def knn_search(points: Tensor, queries: Tensor):
 BAD_CLOUDS = {
     r"points must be finite, but points\[2\]": changed("points", (2, 1), float("nan")),
     r"queries must be finite, but queries\[0\]": changed("queries", (0, 2), float("-inf")),
-    r"points must have shape \[N, 3\], got invalid shape \[\d+, 2\]": lambda x: {"points": x["points"][:, :2]},
+    r"points must have shape \[N, 3\], got invalid shape \[\d+, 2\]": lambda x: {
+        "points": x["points"][:, :2]
+    },
     "queries must have dtype float32, got float64": lambda x: {"queries": x["queries"].double()},
 }
 
@@ -144,20 +148,66 @@ def conv_sample(size, transposed):
 CONV_OPTIONS = ("ball_to_cube_volume_preserving", "linear", False, True, "poly6")
 
 
-def conv(features: Tensor, filters: Tensor, inp_positions: Tensor, out_positions: Tensor, extents: Tensor, index: Tensor,
-         row_splits: Tensor, offset: Tensor, importance: Tensor, neighbors_importance: Tensor):
+def conv(
+    features: Tensor,
+    filters: Tensor,
+    inp_positions: Tensor,
+    out_positions: Tensor,
+    extents: Tensor,
+    index: Tensor,
+    row_splits: Tensor,
+    offset: Tensor,
+    importance: Tensor,
+    neighbors_importance: Tensor,
+):
     neighbors = torch_ops.neighbors_from_lists(index, row_splits, features.size(0))
     return torch_ops.continuous_conv(
-        features, filters, inp_positions, out_positions, extents, neighbors, offset, importance, neighbors_importance,
-        "ball_to_cube_volume_preserving", "linear", False, True, "poly6")
+        features,
+        filters,
+        inp_positions,
+        out_positions,
+        extents,
+        neighbors,
+        offset,
+        importance,
+        neighbors_importance,
+        "ball_to_cube_volume_preserving",
+        "linear",
+        False,
+        True,
+        "poly6",
+    )
 
 
-def conv_transpose(features: Tensor, filters: Tensor, inp_positions: Tensor, out_positions: Tensor, extents: Tensor, index: Tensor,
-         row_splits: Tensor, offset: Tensor, importance: Tensor, neighbors_importance: Tensor):
+def conv_transpose(
+    features: Tensor,
+    filters: Tensor,
+    inp_positions: Tensor,
+    out_positions: Tensor,
+    extents: Tensor,
+    index: Tensor,
+    row_splits: Tensor,
+    offset: Tensor,
+    importance: Tensor,
+    neighbors_importance: Tensor,
+):
     neighbors = torch_ops.neighbors_from_lists(index, row_splits, features.size(0))
     return torch_ops.continuous_conv_transpose(
-        features, filters, inp_positions, out_positions, extents, neighbors, offset, importance, neighbors_importance,
-        "ball_to_cube_volume_preserving", "linear", False, True, "poly6")
+        features,
+        filters,
+        inp_positions,
+        out_positions,
+        extents,
+        neighbors,
+        offset,
+        importance,
+        neighbors_importance,
+        "ball_to_cube_volume_preserving",
+        "linear",
+        False,
+        True,
+        "poly6",
+    )
 
 
 BROKEN_LISTS = {
@@ -175,21 +225,40 @@ def conv_entry(call, op, transposed):
         reference=lambda *inputs: references.continuous_conv(*inputs, *CONV_OPTIONS, transposed),
         raw=lambda *inputs: (op, (*inputs, *CONV_OPTIONS)),
         payload=("features", "filters"),
-        first_order=("inp_positions", "out_positions", "extents", "offset", "importance", "neighbors_importance"),
+        first_order=(
+            "inp_positions",
+            "out_positions",
+            "extents",
+            "offset",
+            "importance",
+            "neighbors_importance",
+        ),
         autocasts=True,
         bad={
             **BROKEN_LISTS,
             r"features must have shape \[N, 3\]": lambda x: {"features": x["features"][:, :2]},
-            r"filters must have shape \[Kz, Ky, Kx, Cin, Cout\]": lambda x: {"filters": x["filters"][0]},
+            r"filters must have shape \[Kz, Ky, Kx, Cin, Cout\]": lambda x: {
+                "filters": x["filters"][0]
+            },
             "filters must have from 1 to 1024 cells": lambda x: {"filters": x["filters"][:0]},
-            "filters must have dtype float32, got float64": lambda x: {"filters": x["filters"].double()},
-            "out_positions must have dtype float32, got float16": lambda x: {"out_positions": x["out_positions"].half()},
-            r"row_splits must have shape \[\d+\]": lambda x: {"out_positions": x["out_positions"][1:]},
-            r"extents must be a number or .* got invalid shape \[2, 3\]": lambda x: {"extents": x["extents"][:2]},
+            "filters must have dtype float32, got float64": lambda x: {
+                "filters": x["filters"].double()
+            },
+            "out_positions must have dtype float32, got float16": lambda x: {
+                "out_positions": x["out_positions"].half()
+            },
+            r"row_splits must have shape \[\d+\]": lambda x: {
+                "out_positions": x["out_positions"][1:]
+            },
+            r"extents must be a number or .* got invalid shape \[2, 3\]": lambda x: {
+                "extents": x["extents"][:2]
+            },
             "extents must be positive, got -1": lambda x: {"extents": torch.tensor(-1.0)},
             r"offset must have shape \[3\]": lambda x: {"offset": x["offset"][:2]},
             "(inp|out)_importance must have shape": lambda x: {"importance": x["importance"][1:]},
-            "neighbors_importance must have shape": lambda x: {"neighbors_importance": x["neighbors_importance"][1:]},
+            "neighbors_importance must have shape": lambda x: {
+                "neighbors_importance": x["neighbors_importance"][1:]
+            },
         },
         unchecked=[*BROKEN_LISTS.values(), changed("out_positions", (0, 1), float("inf"))],
     )
@@ -210,7 +279,9 @@ OPERATORS = [
         bad={
             **BAD_CLOUDS,
             r"radius must be at least 0, but radius\[3\] is -1": changed("radius", 3, -1),
-            r"radius must be at least 0, but radius\[1\] is nan": changed("radius", 1, float("nan")),
+            r"radius must be at least 0, but radius\[1\] is nan": changed(
+                "radius", 1, float("nan")
+            ),
             r"radius must have shape \[\d+\]": lambda x: {"radius": x["radius"][:2]},
         },
     ),

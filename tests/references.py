@@ -49,8 +49,16 @@ def norm(displacement, metric):
     return (x * x + y * y) + z * z if metric == "L2" else (x + y) + z
 
 
-def search(points, queries, radius=None, k=None, metric="L2", ignore_query_point=False,
-           points_row_splits=None, queries_row_splits=None):
+def search(
+    points,
+    queries,
+    radius=None,
+    k=None,
+    metric="L2",
+    ignore_query_point=False,
+    points_row_splits=None,
+    queries_row_splits=None,
+):
     """Brute force. Rows are by index for a radius, and by distance and then index for k."""
     p, q = points.detach().numpy(), queries.detach().numpy()
     with np.errstate(over="ignore"):
@@ -93,7 +101,9 @@ def to_cube(q, mapping):
     rho2 = xy.square().sum(1, keepdim=True)
     cap = torch.cat([xy * (3 * n / (n + z.abs()).clamp_min(1e-30)).sqrt(), z.sign() * n], 1)
     side = torch.cat([xy * n / rho2.clamp_min(1e-30).sqrt(), 1.5 * z], 1)
-    cx, cy, cz = torch.where(n * n < 1e-12, 0, torch.where(1.25 * z * z > rho2, cap, side)).unbind(1)
+    cx, cy, cz = torch.where(n * n < 1e-12, 0, torch.where(1.25 * z * z > rho2, cap, side)).unbind(
+        1
+    )
 
     on_axis = cx * cx + cy * cy < 1e-12
     along_x = cy.abs() <= cx.abs()
@@ -122,10 +132,24 @@ def cell_weights(t, size, interpolation):
     return (1 - (t[:, None] - torch.arange(size, device=t.device)).abs()).relu()
 
 
-def continuous_conv(features, filters, inp_positions, out_positions, extents, index, row_splits,
-                    offset=None, importance=None, neighbors_importance=None,
-                    coordinate_mapping="ball_to_cube_radial", interpolation="linear",
-                    align_corners=True, normalize=False, window=None, transposed=False):
+def continuous_conv(
+    features,
+    filters,
+    inp_positions,
+    out_positions,
+    extents,
+    index,
+    row_splits,
+    offset=None,
+    importance=None,
+    neighbors_importance=None,
+    coordinate_mapping="ball_to_cube_radial",
+    interpolation="linear",
+    align_corners=True,
+    normalize=False,
+    window=None,
+    transposed=False,
+):
     """One filter matrix for each edge, in float64."""
     i, j = rows_of(row_splits), index.long()
     centre, other, centres = (j, i, len(features)) if transposed else (i, j, len(out_positions))
@@ -153,4 +177,6 @@ def continuous_conv(features, filters, inp_positions, out_positions, extents, in
     cells = torch.einsum("ea,eb,ec->eabc", wz, wy, wx).flatten(1)
     matrices = cells @ filters.double().flatten(3).flatten(0, 2)
     terms = (features.double()[j, :, None] * matrices.unflatten(1, filters.shape[3:])).sum(1)
-    return q.new_zeros(len(out_positions), filters.shape[4]).index_add(0, i, weight[:, None] * terms)
+    return q.new_zeros(len(out_positions), filters.shape[4]).index_add(
+        0, i, weight[:, None] * terms
+    )

@@ -47,13 +47,19 @@ def with_gradients(function, inputs, canonical=lambda *outputs: outputs):
     outputs = canonical(*as_tuple(function(*arguments)))
     floats = [out for out in outputs if out.is_floating_point()]
     # Eighths are exact in every type.
-    weights = [(torch.arange(out.numel(), device=out.device) * 5 % 17 - 7).to(out.dtype).view(out.shape) / 8 for out in floats]
+    weights = [
+        (torch.arange(out.numel(), device=out.device) * 5 % 17 - 7).to(out.dtype).view(out.shape)
+        / 8
+        for out in floats
+    ]
     wanted = [x for x in arguments if x.requires_grad]
     return *outputs, *torch.autograd.grad(floats, wanted, weights, materialize_grads=True)
 
 
 def exactly(inputs):
-    return {name: x.cpu().double() if x.is_floating_point() else x.cpu() for name, x in inputs.items()}
+    return {
+        name: x.cpu().double() if x.is_floating_point() else x.cpu() for name, x in inputs.items()
+    }
 
 
 def assert_all_match(actual, expected, tolerance=None):
@@ -120,7 +126,10 @@ def test_gradcheck(op, device):
 @each()
 def test_second_order(op, device):
     inputs = inputs_for(op, device, torch.float64, 5)
-    arguments = [x.requires_grad_(x.is_floating_point() and name not in op.first_order) for name, x in inputs.items()]
+    arguments = [
+        x.requires_grad_(x.is_floating_point() and name not in op.first_order)
+        for name, x in inputs.items()
+    ]
     assert torch.autograd.gradgradcheck(op.call, arguments, fast_mode=True)
 
 
@@ -277,7 +286,9 @@ def test_export(op, device):
         for x, y in zip(example, other, strict=True)
     )
     file = io.BytesIO()
-    torch.export.save(torch.export.export(Module(op.call), (example,), dynamic_shapes=(shapes,)), file)
+    torch.export.save(
+        torch.export.export(Module(op.call), (example,), dynamic_shapes=(shapes,)), file
+    )
     file.seek(0)
     assert_same_bits(torch.export.load(file).module()(other), op.call(*other))
 
@@ -300,7 +311,10 @@ def test_autocast(op, dtype, device):
     inputs = inputs_for(op, device)
     with torch.autocast(device, dtype):
         actual = with_gradients(op.call, inputs)
-    narrowed = {name: x.to(dtype) if op.autocasts and name in op.payload else x for name, x in inputs.items()}
+    narrowed = {
+        name: x.to(dtype) if op.autocasts and name in op.payload else x
+        for name, x in inputs.items()
+    }
     expected = with_gradients(op.call, narrowed)
     assert actual[0].dtype == expected[0].dtype
     assert_same_bits([x.double() for x in actual], [x.double() for x in expected])
@@ -318,7 +332,11 @@ def test_inference_mode(op, device):
 def test_meta(op):
     inputs = inputs_for(op, "cpu").values()
     out, expected = op.call(*(x.to("meta") for x in inputs)), op.call(*inputs)
-    assert (out.shape, out.dtype, out.stride()) == (expected.shape, expected.dtype, expected.stride())
+    assert (out.shape, out.dtype, out.stride()) == (
+        expected.shape,
+        expected.dtype,
+        expected.stride(),
+    )
 
 
 @each()

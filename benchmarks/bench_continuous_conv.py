@@ -1,0 +1,129 @@
+"""Continuous convolution, radius search and the fluid network, beside Open3D."""
+
+import runpy
+from functools import partial
+from pathlib import Path
+
+import torch
+from harness import cpu_time, gpu_time, print_head, print_row, workloads
+from torch import Tensor
+
+import torch_ops
+
+WORKLOADS = workloads()
+EXTENT = WORKLOADS.EXTENT
+SIDES = (20, 50, 100)
+
+# Open3D does not install beside this torch, so these are its recorded milliseconds on an H100 80GB
+# HBM3 (commit 22a6a30, float32, 4 GB of scratch), for each of SIDES: forward, and with backward.
+OPEN3D_CONV = {
+    (4, 4, 32): ((0.20, 1.62), (2.23, 22.9), (18.7, 191)),
+    (4, 96, 64): ((1.46, 4.10), (18.4, 57.2), (151, 477)),
+    (4, 64, 64): ((0.90, 3.18), (10.9, 43.4), (89.8, 366)),
+    (4, 64, 3): ((0.88, 2.43), (10.7, 34.0), (88.2, 282)),
+    (3, 128, 128): ((1.11, 3.87), (15.6, 58.5), (128, 490)),
+}
+OPEN3D_SEARCH = ((20, True, 0.62), (50, True, 3.67), (100, True, 39.1), (100, False, 10.0))
+OPEN3D_NETWORK = ((9.57, 20.7), (109, 276), (927, 2297))
+
+
+def search(points: Tensor) -> torch_ops.Neighbors:
+    return torch_ops.radius_search(points, points, EXTENT / 2, ignore_query_point=True)
+
+
+class Convolution:
+    """The workload of one cell of the table."""
+
+    def __init__(self, points: Tensor, shape: tuple[int, int, int], dtype: torch.dtype) -> None:
+        size, inputs, outputs = shape
+        randn = partial(torch.randn, device=points.device, dtype=dtype)
+        self.points = points
+        self.neighbors = search(points)
+        self.importance = (1 - self.neighbors.distance / (EXTENT / 2) ** 2) ** 3
+        self.features = randn(len(points), inputs, requires_grad=True)
+        self.filters = randn(size, size, size, inputs, outputs, requires_grad=True)
+        self.grad = randn(len(points), outputs)
+
+    def forward(self) -> Tensor:
+        return torch_ops.continuous_conv(
+            self.features,
+            self.filters,
+            self.points,
+            self.points,
+            EXTENT,
+            self.neighbors,
+            neighbors_importance=self.importance,
+            coordinate_mapping="ball_to_cube_volume_preserving",
+        )
+
+    def with_backward(self) -> None:
+        torch.autograd.grad(self.forward(), (self.features, self.filters), self.grad)
+
+
+def compared(ours: float, peer: float) -> tuple[float, float, float]:
+    return ours, peer, peer / ours
+
+
+def convolutions(dtype: torch.dtype) -> None:
+    columns = ("forward", "Open3D", "ratio", "with backward", "Open3D", "ratio")
+    print_head(f"Convolution, {dtype}, ms", "filter, channels", "points", *columns)
+    for shape, peers in OPEN3D_CONV.items():
+        for side, (forward, backward) in zip(SIDES, peers, strict=True):
+            work = Convolution(WORKLOADS.fluid_block(side).cuda(), shape, dtype)
+            print_row(
+                "{}³, {}→{}".format(*shape),
+                f"{side**3:,}",
+                *compared(gpu_time(work.forward), forward),
+                *compared(gpu_time(work.with_backward), backward),
+            )
+
+
+def searches() -> None:
+    print_head("Radius search with distances, ms", "points", "order", "ours", "Open3D", "ratio")
+    for side, shuffled, peer in OPEN3D_SEARCH:
+        ours = gpu_time(partial(search, WORKLOADS.fluid_block(side, shuffled).cuda()))
+        print_row(f"{side**3:,}", "shuffled" if shuffled else "lattice", *compared(ours, peer))
+
+
+def fluid_network() -> None:
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "fluid.py"))
+    network = example["FluidNetwork"]().cuda()  # the time does not depend on the weights
+
+    def train(*state: Tensor) -> None:
+        torch.autograd.grad(network(*state)[0].square().mean(), list(network.parameters()))
+
+    columns = ("step", "Open3D", "ratio", "training step", "Open3D", "ratio")
+    print_head("Fluid network, searches included, ms", "particles", *columns)
+    for side, (step, training) in zip(SIDES, OPEN3D_NETWORK, strict=True):
+        positions, width = WORKLOADS.fluid_block(side) + 0.08, 2 * side * WORKLOADS.SPACING
+        state = [x.cuda() for x in (positions, 0 * positions, *WORKLOADS.tank(width, width))]
+        with torch.no_grad():
+            ours = gpu_time(partial(network, *state))
+        print_row(
+            f"{side**3:,}",
+            *compared(ours, step),
+            *compared(gpu_time(partial(train, *state)), training),
+        )
+
+
+def on_cpu() -> None:
+    """Open3D's times were recorded on two cores, as multiples of one matrix product."""
+    work = Convolution(WORKLOADS.fluid_block(20), (4, 64, 64), torch.float32)
+    product = cpu_time(partial(torch.mm, torch.randn(8000, 4096), torch.randn(4096, 64)))
+    title = f"CPU, {torch.get_num_threads()} threads, 8,000 points; mm takes {product:.1f} ms"
+    print_head(title, "", "ms", "ours / mm", "Open3D / mm", "ratio")
+    for name, ours, peer in (
+        ("4³, 64→64 forward", cpu_time(work.forward), 6.7),
+        ("radius search", cpu_time(partial(search, work.points)), 1.2),
+    ):
+        print_row(name, ours, *compared(ours / product, peer))
+
+
+if __name__ == "__main__":
+    if torch.cuda.is_available():
+        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Ratios hold on an H100.")
+        for dtype in (torch.float32, torch.bfloat16):
+            convolutions(dtype)
+        searches()
+        fluid_network()
+    on_cpu()

@@ -1,0 +1,37 @@
+"""The published network against a run of it on Open3D's operators. The flow is chaotic, so single
+particles are compared over ten steps at most."""
+
+import pytest
+import torch
+from fluid import FluidNetwork
+
+
+@pytest.fixture
+def simulate(data, device):
+    network = FluidNetwork.published(data / "fluid" / "pretrained_model_weights.pt").to(device)
+    run = torch.load(data / "fluid" / "dam_break.pt", map_location=device)
+
+    @torch.inference_mode()
+    def simulate(start, stop):
+        """Our positions at each step, and Open3D's at the last."""
+        state, path = (run["frames"][start]["positions"], run["frames"][start]["velocities"]), []
+        for _ in range(start, stop):
+            state = network(*state, run["wall_positions"], run["wall_normals"])
+            path.append(state[0])
+        return torch.stack(path), run["frames"][stop]["positions"]
+
+    return simulate
+
+
+@pytest.mark.parametrize(
+    ("start", "stop", "metres"), [(0, 1, 1e-5), (30, 31, 1e-5), (30, 40, 1e-3)]
+)
+def test_follows_the_dam_break(start, stop, metres, simulate):
+    path, expected = simulate(start, stop)
+    assert (path[-1] - expected).norm(dim=1).max() < metres
+
+
+def test_stays_in_the_tank(simulate):
+    path, expected = simulate(0, 100)
+    assert path.min() > 0 and path.max() < 1.5
+    assert path[-1, :, 1].mean().item() == pytest.approx(expected[:, 1].mean().item(), rel=0.05)
