@@ -40,7 +40,7 @@ SOLIDS = {sphere: "tab:blue", cube: "tab:orange", torus: "tab:green"}
 
 
 def scene(columns: int, rows: int) -> tuple[Tensor, Tensor]:
-    """Solids in a grid, each turned and scaled at random: the points [N, 3] and their labels [N]."""
+    """A grid of solids, each turned and scaled at random: points [N, 3] and labels [N]."""
     labels = torch.randperm(columns * rows) % len(SOLIDS)
     clouds = []
     for place, label in enumerate(labels.tolist()):
@@ -117,7 +117,8 @@ def main() -> None:
     points, labels = scene(5, 3)
     with torch.inference_mode():
         predicted = network(points.to(args.device)).argmax(1).cpu()
-    title = f"A new scene: {(predicted == labels).float().mean():.1%} of {len(points):,} points are right"
+    accuracy = (predicted == labels).float().mean()
+    title = f"A new scene: {accuracy:.1%} of {len(points):,} points are right"
     save_picture(points, predicted, title, losses, args.output)
     print(f"{title}\nsaved {args.output}")
 

@@ -19,15 +19,15 @@ class Operator:
     name: str
     # size -> the inputs by name, as float64 or integer CPU tensors. Sizes 0 and 1 are used.
     sample: Callable
-    # Inputs -> outputs, through the public function. TorchScript must be able to compile it.
+    # Inputs -> outputs, of which the first is the differentiable one. TorchScript must compile it.
     call: Callable
     reference: Callable
     # Inputs -> a torch.ops operator and its arguments.
     raw: Callable
-    # An expected message -> the inputs to replace, given the good ones. Both raw and call must raise.
+    # An expected message -> the inputs to replace, given the good ones. raw and call must raise.
     bad: dict[str, Callable]
-    # The inputs whose type may be 16 bits beside float32 ones; they have gradients of any order, and
-    # a NaN in the first one must stay with its own outputs.
+    # The inputs whose type may be 16 bits beside float32 ones; they have gradients of any order,
+    # and a NaN in the first one must stay with its own outputs.
     payload: tuple[str, ...] = ()
     dtypes: tuple[torch.dtype, ...] = FLOATS
     # Inputs that have a first derivative only.
@@ -109,12 +109,12 @@ def clouds_sample(size):
 
 def radius_search(points: Tensor, queries: Tensor, radius: Tensor):
     found = torch_ops.radius_search(points, queries, radius)
-    return found.index, found.row_splits, found.distance
+    return found.distance, found.index, found.row_splits
 
 
 def knn_search(points: Tensor, queries: Tensor):
     found = torch_ops.knn_search(points, queries, 4)
-    return found.index, found.row_splits, found.distance
+    return found.distance, found.index, found.row_splits
 
 
 BAD_CLOUDS = {

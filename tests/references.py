@@ -9,7 +9,7 @@ import torch
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
-def assert_matches(actual, expected, tolerance=None):
+def assert_matches(actual, expected, tolerance=None, least_scale=0):
     """Integers must be equal; floats close, with NaN in the same places."""
     assert actual.shape == expected.shape
     actual, expected = actual.detach().cpu(), expected.detach().cpu()
@@ -18,7 +18,7 @@ def assert_matches(actual, expected, tolerance=None):
         return
     finite = expected[expected.isfinite()]
     scale = float(finite.abs().max()) if finite.numel() else 0
-    allowed = (tolerance or TOLERANCE[actual.dtype]) * scale
+    allowed = (tolerance or TOLERANCE[actual.dtype]) * max(scale, least_scale)
     torch.testing.assert_close(
         actual.double(), expected.double(), rtol=0, atol=allowed, equal_nan=True
     )
@@ -76,13 +76,13 @@ def search(
         rows = [row[np.argsort(distance[i, row], kind="stable")[:k]] for i, row in enumerate(rows)]
     index = torch.from_numpy(np.concatenate([np.zeros(0, np.int64), *rows]))
     row_splits = splits_of([len(row) for row in rows])
-    return index, row_splits, norm(points[index] - queries[rows_of(row_splits)], metric)
+    return norm(points[index] - queries[rows_of(row_splits)], metric), index, row_splits
 
 
-def sorted_rows(index, row_splits, distance):
+def sorted_rows(distance, index, row_splits):
     """A search's result with each row by index."""
     order = (rows_of(row_splits) * 2**31 + index).argsort()
-    return index[order], row_splits, distance[order]
+    return distance[order], index[order], row_splits
 
 
 def _root(x):

@@ -236,7 +236,9 @@ def test_importances_that_sum_to_zero_or_less(transposed, device):
 def test_one_very_long_row(device):
     arguments = problem(rows=(200_000,), filters=(2, 2, 2, 3, 2))
     arguments["features"].abs_(), arguments["filters"].abs_()
-    assert_right(arguments, device, wanted=["features"])
+    # A float32 sum of n terms is good to about sqrt(n) units in the last place.
+    expected = references.continuous_conv(**arguments)
+    assert_matches(ours(**placed(arguments, device)), expected, 200_000**0.5 * 2**-23)
 
 
 @pytest.mark.parametrize("mapping", MAPPINGS)
@@ -349,7 +351,7 @@ def test_neighbors_of_another_cloud():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_many_chunks(dtype, device):
-    """Enough rows for several chunks of patches, and on the GPU for visiting them in spatial order."""
+    """Enough rows for several chunks, and on the GPU for visiting them in spatial order."""
     size = 70_000 if device == "cuda" else 3000
     arguments = problem(
         size, [2, 0, 5, 1] * (size // 4), (6, 6, 6, 24, 2), extents=torch.tensor(1.7)

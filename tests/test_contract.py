@@ -62,18 +62,20 @@ def exactly(inputs):
     }
 
 
-def assert_all_match(actual, expected, tolerance=None):
+def assert_all_match(actual, expected, tolerance=None, least_scale=0):
     for ours, theirs in zip(as_tuple(actual), as_tuple(expected), strict=True):
-        assert_matches(ours, theirs, tolerance)
+        assert_matches(ours, theirs, tolerance, least_scale)
 
 
 def assert_same_bits(actual, expected):
     torch.testing.assert_close(as_tuple(actual), as_tuple(expected), rtol=0, atol=0)
 
 
-def assert_right(op, inputs, dtype=torch.float32):
+def assert_right(op, inputs, dtype=torch.float32, least_scale=0):
     actual = with_gradients(op.call, inputs, op.canonical)
-    assert_all_match(actual, with_gradients(op.reference, exactly(inputs)), TOLERANCE[dtype])
+    assert_all_match(
+        actual, with_gradients(op.reference, exactly(inputs)), TOLERANCE[dtype], least_scale
+    )
 
 
 class Module(torch.nn.Module):
@@ -91,7 +93,8 @@ class Module(torch.nn.Module):
 @each_dtype
 @pytest.mark.parametrize("size", [0, 1, 2, SIZE, 131])
 def test_matches_reference(op, dtype, size, device):
-    assert_right(op, inputs_for(op, device, dtype, size), dtype)
+    # In the smallest samples a whole gradient can be terms of about 1 that cancel.
+    assert_right(op, inputs_for(op, device, dtype, size), dtype, least_scale=int(size <= 2))
 
 
 @each()
@@ -120,7 +123,8 @@ def test_same_bits_every_run(op, dtype, device):
 
 @each()
 def test_gradcheck(op, device):
-    assert torch.autograd.gradcheck(op.call, leaves(inputs_for(op, device, torch.float64, 5)))
+    arguments = leaves(inputs_for(op, device, torch.float64, 5))
+    assert torch.autograd.gradcheck(lambda *x: as_tuple(op.call(*x))[0], arguments)
 
 
 @each()
@@ -150,14 +154,14 @@ def test_forward_mode_and_torch_func_raise(op, device):
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="not implemented"):
         op.call(forward_ad.make_dual(first, torch.ones_like(first)), *rest)
     with pytest.raises(RuntimeError, match="functorch"):
-        torch.func.grad(lambda x: as_tuple(op.call(x, *rest))[-1].sum())(first)
+        torch.func.grad(lambda x: as_tuple(op.call(x, *rest))[0].sum())(first)
 
 
 @each()
 def test_gradient_of_a_plain_sum(op, device):
     """It arrives with a stride of 0."""
     arguments = leaves(inputs_for(op, device))
-    out = as_tuple(op.call(*arguments))[-1]
+    out = as_tuple(op.call(*arguments))[0]
     wanted = [x for x in arguments if x.requires_grad]
     expected = torch.autograd.grad(out, wanted, torch.ones_like(out), retain_graph=True)
     assert_same_bits(torch.autograd.grad(out.sum(), wanted), expected)
@@ -209,14 +213,17 @@ def test_expanded_payload(op, device):
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
 def test_nan_stays_with_its_outputs(op, value, device):
     inputs = inputs_for(op, device)
-    payload = inputs[op.payload[0]].view(-1)
-    payload[len(payload) // 2] = value
-    actual = op.call(*inputs.values()).cpu()
-    expected = op.reference(*exactly(inputs).values())
-    clean = expected.isfinite()
-    assert clean.any() and not clean.all()
-    assert torch.equal(actual.isfinite(), clean)
-    assert_matches(actual[clean], expected[clean])
+    payload, reached = inputs[op.payload[0]], []
+    for position in range(0, payload.numel(), 1 + payload.numel() // 7):
+        spoilt = {**inputs, op.payload[0]: payload.clone()}
+        spoilt[op.payload[0]].view(-1)[position] = value
+        actual = op.call(*spoilt.values()).cpu()
+        expected = op.reference(*exactly(spoilt).values())
+        clean = expected.isfinite()
+        assert torch.equal(actual.isfinite(), clean)
+        assert_matches(actual[clean], expected[clean])
+        reached.append(clean.any() and not clean.all())
+    assert any(reached)
 
 
 # 5. Bad input

@@ -16,6 +16,10 @@ def moved(value, device):
     return value.to(device) if torch.is_tensor(value) else value
 
 
+def parts(found):
+    return found.distance, found.index, found.row_splits
+
+
 def assert_brute_force(device, points, queries, radius=None, k=None, **options):
     """The same indices and the same distances, to the bit."""
     on_device = {name: moved(value, device) for name, value in options.items()}
@@ -23,9 +27,9 @@ def assert_brute_force(device, points, queries, radius=None, k=None, **options):
     if queries is not points:
         clouds[1] = queries.to(device)
     if k is None:
-        found = sorted_rows(*radius_search(*clouds, moved(radius, device), **on_device)[:3])
+        found = sorted_rows(*parts(radius_search(*clouds, moved(radius, device), **on_device)))
     else:
-        found = knn_search(*clouds, k, **on_device)[:3]
+        found = parts(knn_search(*clouds, k, **on_device))
     expected = references.search(points, queries, radius, k, **options)
     for ours, theirs in zip(found, expected, strict=True):
         assert torch.equal(ours.cpu().to(theirs.dtype), theirs)
@@ -105,7 +109,7 @@ def test_distance_gradients(metric, device):
 
 
 def assert_sample_is_right(points, found, radius, rows):
-    """Brute force on the device for a few rows of a self-search that is too large to check whole."""
+    """Brute force for a few rows of a self-search that is too large to check whole."""
     limit = points.new_tensor(radius).square()
     for i in rows:
         expected = (references.norm(points - points[i], "L2") <= limit).nonzero()[:, 0]
@@ -229,7 +233,7 @@ def test_invert(size, device):
     found = radius_search(points, queries, 0.2)
     inverse, edges = invert_neighbors(found)
     expected = references.search(queries.cpu(), points.cpu(), 0.2)
-    assert [x.tolist() for x in inverse[:3]] == [x.tolist() for x in expected]
+    assert [x.tolist() for x in parts(inverse)] == [x.tolist() for x in expected]
     assert torch.equal(found.index[edges].long(), rows_of(inverse.row_splits))
     assert inverse.num_points == 500
 

@@ -96,8 +96,8 @@ def continuous_conv_transpose(
     """Spreads each input point over the output points around it: the adjoint of `continuous_conv`.
 
     The arguments are the same, and `neighbors` still has one row for each output point. But the
-    filter is centred on the input points, so extents (P is 1 or N) and the sums of `normalize` belong
-    to them, while `out_importance`, `[M]`, scales the output points.
+    filter is centred on the input points, so extents (P is 1 or N) and the sums of `normalize`
+    belong to them, while `out_importance`, `[M]`, scales the output points.
     """
     _check_cloud(neighbors, inp_positions)
     return torch.ops.torch_ops.continuous_conv_transpose(

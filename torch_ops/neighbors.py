@@ -20,7 +20,7 @@ class Neighbors(NamedTuple):
     row_splits: Tensor
     """`[queries + 1]`, int64."""
     distance: Tensor
-    """`[E]`, squared for L2, and differentiable in both point sets. `[0]` for a user's own lists."""
+    """`[E]`, squared for L2, differentiable in both point sets. `[0]` for a user's own lists."""
     domain: Tensor
     """Opaque: it describes the cloud that `index` points into."""
 
@@ -73,7 +73,7 @@ def radius_search(
         points_row_splits: `[B + 1]`, cuts the points into B independent clouds.
         queries_row_splits: `[B + 1]`, cuts the queries likewise.
     """
-    index, row_splits, distance = torch.ops.torch_ops.radius_search(
+    distance, index, row_splits = torch.ops.torch_ops.radius_search(
         points,
         queries,
         as_tensor(radius),
@@ -96,10 +96,10 @@ def knn_search(
 ) -> Neighbors:
     """Finds each query's `k` nearest points: nearest first, ties to the lower index.
 
-    A row is shorter if the cloud is smaller. Ignored points are dropped before the k are chosen. The
-    other arguments are those of `radius_search`.
+    A row is shorter if the cloud is smaller. Ignored points are dropped before the k are chosen.
+    The other arguments are those of `radius_search`.
     """
-    index, row_splits, distance = torch.ops.torch_ops.knn_search(
+    distance, index, row_splits = torch.ops.torch_ops.knn_search(
         points, queries, k, metric, ignore_query_point, points_row_splits, queries_row_splits
     )
     return _neighbors(index, row_splits, distance, points.size(0))
@@ -137,7 +137,7 @@ def _fake_search(
     else:
         edges = torch.library.get_ctx().new_dynamic_size()
     return (
+        points.new_empty([edges]),
         points.new_empty([edges], dtype=torch.int32),
         points.new_empty([queries.size(0) + 1], dtype=torch.int64),
-        points.new_empty([edges]),
     )

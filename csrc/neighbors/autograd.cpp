@@ -25,24 +25,24 @@ struct Search : torch::autograd::Function<Search> {
                                const OptionalTensor& points_row_splits,
                                const OptionalTensor& queries_row_splits) {
     const at::AutoDispatchBelowADInplaceOrView below;
-    auto [index, row_splits, distance] =
+    auto [distance, index, row_splits] =
         call::search(points, queries, radius, k, metric, ignore_query_point, points_row_splits,
                      queries_row_splits);
     context->save_for_backward({points, queries, index, row_splits, radius.value_or(Tensor())});
     context->saved_data["metric"] = std::string(metric);
     context->mark_non_differentiable({index, row_splits});
     context->set_materialize_grads(false);
-    return {index, row_splits, distance};
+    return {distance, index, row_splits};
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     variable_list out(8);
-    if (!grads[2].defined()) return out;
+    if (!grads[0].defined()) return out;
     const variable_list saved = context->get_saved_variables();
     const Tensor &points = saved[0], &queries = saved[1], &index = saved[2], &row_splits = saved[3];
     const Tensor displacement =
         call::gather(points, index) - call::segment_expand(queries, row_splits, index.sym_size(0));
-    const Tensor pull = grads[2].unsqueeze(1) *
+    const Tensor pull = grads[0].unsqueeze(1) *
                         distance_slope(displacement, context->saved_data["metric"].toStringView());
     if (context->needs_input_grad(0)) out[0] = call::scatter_sum(pull, index, points.sym_size(0));
     if (context->needs_input_grad(1)) out[1] = -call::segment_sum(pull, row_splits);

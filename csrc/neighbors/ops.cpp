@@ -159,7 +159,7 @@ ThreeTensors run_search(const Search& s, Metric metric) {
       list_nearest(context, params, tree, result);
     }
   });
-  return {index, row_splits, distance};
+  return {distance, index, row_splits};
 }
 
 ThreeTensors search_op(const Tensor& points, const Tensor& queries, const OptionalTensor& radius,
@@ -258,7 +258,7 @@ ThreeTensors call::search(const Tensor& points, const Tensor& queries, const Opt
 
 #define SEARCH_OPTIONS_AND_RESULT                                                    \
   "str metric='L2', bool ignore_query_point=False, Tensor? points_row_splits=None, " \
-  "Tensor? queries_row_splits=None) -> (Tensor index, Tensor row_splits, Tensor distance)"
+  "Tensor? queries_row_splits=None) -> (Tensor distance, Tensor index, Tensor row_splits)"
 
 TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   define_composite(

@@ -159,7 +159,7 @@ class ContinuousConv(_ContinuousConvBase):
         inp_row_splits: Tensor | None = None,
         out_row_splits: Tensor | None = None,
     ) -> Tensor:
-        """Without `neighbors` it searches within half the extent; the row splits batch that search."""
+        """Without `neighbors` it searches within half the extent, in batches by the row splits."""
         diameters = as_tensor(extents)
         if neighbors is None:
             radius = _search_radius(diameters)
@@ -200,7 +200,7 @@ class ContinuousConvTranspose(_ContinuousConvBase):
         inp_row_splits: Tensor | None = None,
         out_row_splits: Tensor | None = None,
     ) -> Tensor:
-        """Without `neighbors` it searches within half the extent; the row splits batch that search."""
+        """Without `neighbors` it searches within half the extent, in batches by the row splits."""
         diameters = as_tensor(extents)
         if neighbors is None:
             radius = _search_radius(diameters)
