@@ -180,3 +180,34 @@ def continuous_conv(
     return q.new_zeros(len(out_positions), filters.shape[4]).index_add(
         0, i, weight[:, None] * terms
     )
+
+
+def integral_image(image, pad=False, squared=False):
+    wide = image.double() if image.is_floating_point() else image.long()
+    table = (wide * wide if squared else wide).cumsum(-1).cumsum(-2)
+    return torch.nn.functional.pad(table, (int(pad), 0, int(pad), 0))
+
+
+def box_sum(table, boxes):
+    """Boxes are shared or given for every image."""
+    padded = torch.nn.functional.pad(table, (1, 0, 1, 0)).flatten(-2)
+    x1, y1, x2, y2 = boxes.long().expand(*table.shape[:-2], -1, 4).unbind(-1)
+    a, b, c, d = (
+        padded.gather(-1, y * (table.size(-1) + 1) + x) for y in (y1, y2) for x in (x1, x2)
+    )
+    return torch.where((x1 < x2) & (y1 < y2), d - c - b + a, 0)
+
+
+def box_filter(image, height, width):
+    """Adds shifted copies of the image, in float64."""
+
+    def along_rows(x, size):
+        length = x.size(-1)
+        before, after = min(size // 2, length), min((size - 1) // 2, length)
+        padded = torch.nn.functional.pad(x, (before, after))
+        return sum(padded[..., i : i + length] for i in range(before + after + 1))
+
+    def sums(x):
+        return along_rows(along_rows(x.mT, height).mT, width)
+
+    return sums(image.double()) / sums(torch.ones_like(image, dtype=torch.float64))

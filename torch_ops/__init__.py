@@ -2,6 +2,7 @@
 
 from torch_ops import _library, nn  # noqa: F401
 from torch_ops.continuous_conv import continuous_conv, continuous_conv_transpose
+from torch_ops.integral_image import box_filter, box_sum, integral_image
 from torch_ops.neighbors import (
     Neighbors,
     invert_neighbors,
@@ -13,8 +14,11 @@ from torch_ops.segments import segment_reduce
 
 __all__ = [
     "Neighbors",
+    "box_filter",
+    "box_sum",
     "continuous_conv",
     "continuous_conv_transpose",
+    "integral_image",
     "invert_neighbors",
     "knn_search",
     "neighbors_from_lists",

@@ -26,6 +26,11 @@ bool holds(const c10::SymBool& condition) {
 
 }  // namespace
 
+void check_type(const char* name, at::ScalarType type, c10::ArrayRef<at::ScalarType> allowed) {
+  TORCH_CHECK(std::find(allowed.begin(), allowed.end(), type) != allowed.end(), name, " must be ",
+              join(allowed, " or ", python_name), ", got ", python_name(type));
+}
+
 void check_dtype(Arg arg, c10::ArrayRef<at::ScalarType> allowed) {
   const at::ScalarType type = arg.tensor.scalar_type();
   TORCH_CHECK(std::find(allowed.begin(), allowed.end(), type) != allowed.end(), arg.name,

@@ -32,6 +32,7 @@ struct Axis {
   c10::SymInt size;
 };
 
+void check_type(const char* name, at::ScalarType type, c10::ArrayRef<at::ScalarType> allowed);
 void check_dtype(Arg arg, c10::ArrayRef<at::ScalarType> allowed);
 void check_device(Arg arg, Arg like);
 void check_shape(Arg arg, std::initializer_list<Axis> shape);

@@ -27,6 +27,19 @@ inline void check_cuda(cudaError_t status) {
   throw std::runtime_error(message);
 }
 
+// A block has 48 KB of shared memory without asking. 1 KB is left to its static arrays.
+constexpr int kStaticSharedBytes = 1 << 10;
+constexpr int kDefaultSharedBytes = (48 << 10) - kStaticSharedBytes;
+
+// The most dynamic shared memory that a block can have on the current device.
+inline int shared_bytes_limit() {
+  int device = 0;
+  int bytes = 0;
+  check_cuda(cudaGetDevice(&device));
+  check_cuda(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  return bytes - kStaticSharedBytes;
+}
+
 struct Grid {
   int64_t blocks;
   int threads;
@@ -37,6 +50,11 @@ template <class... Params, class... Args>
 void launch(const CudaContext& context, void (*kernel)(Params...), Grid grid, const Args&... args) {
   if (grid.blocks == 0) return;
   if (grid.blocks > std::numeric_limits<int32_t>::max()) check_cuda(cudaErrorInvalidConfiguration);
+  if (grid.shared_bytes > kDefaultSharedBytes) {
+    // Always the device's limit, so that threads which launch different sizes do not race.
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    shared_bytes_limit()));
+  }
   kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, context.stream>>>(
       args...);
   check_cuda(cudaGetLastError());

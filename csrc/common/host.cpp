@@ -4,6 +4,7 @@
 #include <ATen/Version.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
+#include <sys/mman.h>
 
 #include <atomic>
 
@@ -70,6 +71,15 @@ bool Launcher::can_wait() const {
 
 DType dtype_of(const Tensor& tensor) {
   switch (tensor.scalar_type()) {
+    case at::kBool:
+    case at::kByte:
+      return DType::UInt8;
+    case at::kChar:
+      return DType::Int8;
+    case at::kUInt16:
+      return DType::UInt16;
+    case at::kShort:
+      return DType::Int16;
     case at::kInt:
       return DType::Int32;
     case at::kLong:
@@ -103,6 +113,20 @@ Lists lists_of(const Tensor& index, const OptionalTensor& row_splits, int64_t co
   const int64_t edges = index.numel();
   return {row_splits ? row_splits_of(*row_splits, edges) : RowSplits{{}, 0, edges},
           indices_of(index), columns};
+}
+
+Tensor new_output(c10::SymIntArrayRef shape, const at::TensorOptions& options) {
+  Tensor out = at::empty_symint(shape, options);
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kHugePage = 2 << 20;
+  if (out.is_cpu() && out.nbytes() >= 2 * kHugePage) {
+    void* first = out.data_ptr();
+    size_t bytes = out.nbytes();
+    std::align(kHugePage, kHugePage, first, bytes);
+    madvise(first, bytes - bytes % kHugePage, MADV_HUGEPAGE);
+  }
+#endif
+  return out;
 }
 
 Tensor new_faults(int64_t count, c10::Device device) {

@@ -66,6 +66,10 @@ inline bool is_number(const Tensor& tensor) {
   return tensor.dim() == 0 && tensor.is_cpu();
 }
 
+// at::empty, for a result that is written once at the speed of memory. On the CPU a large one gets
+// huge pages, as NumPy's arrays do, since page faults would otherwise take longer than the kernel.
+Tensor new_output(c10::SymIntArrayRef shape, const at::TensorOptions& options);
+
 // `count` slots for report_fault, all clear.
 Tensor new_faults(int64_t count, c10::Device device);
 

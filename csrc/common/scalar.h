@@ -30,6 +30,12 @@ TORCH_OPS_HD constexpr T greater(T a, T b) {
   return a < b ? b : a;
 }
 
+// The unsigned integer of T's size.
+template <class T>
+using Bits =
+    std::conditional_t<sizeof(T) >= 4, std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>,
+                       std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>;
+
 template <class To, class From>
 TORCH_OPS_HD To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -122,12 +128,17 @@ TORCH_OPS_HD T poison() {
   }
 }
 
-enum class DType { Int32, Int64, Half, BFloat16, Float, Double };
+enum class DType { UInt8, Int8, UInt16, Int16, Int32, Int64, Half, BFloat16, Float, Double };
 
+// The 32- and 64-bit integers have one name each: kernels make them unsigned to let them wrap.
 template <class T>
 constexpr DType dtype_of() {
-  if constexpr (std::is_same_v<T, int32_t>) return DType::Int32;
-  if constexpr (std::is_same_v<T, int64_t>) return DType::Int64;
+  if constexpr (std::is_same_v<T, uint8_t>) return DType::UInt8;
+  if constexpr (std::is_same_v<T, int8_t>) return DType::Int8;
+  if constexpr (std::is_same_v<T, uint16_t>) return DType::UInt16;
+  if constexpr (std::is_same_v<T, int16_t>) return DType::Int16;
+  if constexpr (std::is_integral_v<T> && sizeof(T) == 4) return DType::Int32;
+  if constexpr (std::is_integral_v<T> && sizeof(T) == 8) return DType::Int64;
   if constexpr (std::is_same_v<T, Half>) return DType::Half;
   if constexpr (std::is_same_v<T, BFloat16>) return DType::BFloat16;
   if constexpr (std::is_same_v<T, float>) return DType::Float;

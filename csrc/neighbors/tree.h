@@ -110,17 +110,16 @@ template <class T>
 struct ZOrder {
   // The place value of the highest bit in which a and b differ, on a scale that starts at 0.
   TORCH_OPS_HD static int place(T a, T b) {
-    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
     constexpr int kWidth = 8 * sizeof(T);
     constexpr int kMantissa = std::numeric_limits<T>::digits - 1;
-    const Bits x = bit_cast<Bits>(a);
-    const Bits y = bit_cast<Bits>(b);
+    const auto x = bit_cast<Bits<T>>(a);
+    const auto y = bit_cast<Bits<T>>(b);
 #ifdef __CUDA_ARCH__
     const int highest = sizeof(T) == 4 ? 31 - __clz(x ^ y) : 63 - __clzll(x ^ y);
 #else
     const int highest = 63 - __builtin_clzll((x ^ y) | 1);
 #endif
-    const int exponent = static_cast<int>(greater<Bits>(x << 1, y << 1) >> (kMantissa + 1));
+    const int exponent = static_cast<int>(greater<Bits<T>>(x << 1, y << 1) >> (kMantissa + 1));
     const int finite = greater(exponent, 1) + lesser(highest, kMantissa);
     return x == y ? 0 : highest == kWidth - 1 ? 1 << 12 : finite;
   }

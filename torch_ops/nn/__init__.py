@@ -1,5 +1,6 @@
 """The operators as layers."""
 
 from torch_ops.nn.continuous_conv import ContinuousConv, ContinuousConvTranspose
+from torch_ops.nn.integral_image import BoxFilter, IntegralImage
 
-__all__ = ["ContinuousConv", "ContinuousConvTranspose"]
+__all__ = ["BoxFilter", "ContinuousConv", "ContinuousConvTranspose", "IntegralImage"]

@@ -213,8 +213,8 @@ struct Tile {
   }
 };
 
-template <class T, int kBlocks>
-__global__ void __launch_bounds__(kWarps* kWarp, 4)
+template <class T, int kBlocks, int kMin = 4>
+__global__ void __launch_bounds__(kWarps* kWarp, kMin)
     mma_patches_kernel(const __grid_constant__ PatchParams p, bool packed) {
   __shared__ Staged of_warp[kWarps];
   Staged& staged = of_warp[threadIdx.x / kWarp];
@@ -259,7 +259,9 @@ void build_mma_patches(const CudaContext& context, const PatchParams& p) {
   dispatch<Half, BFloat16, float>(p.features.dtype, [&]<class T>(T) {
     const bool packed = p.features.channels % 4 == 0 && is_aligned<Pack<T, 4>>(p.features.data);
     launch(context,
-           p.layout.width <= kColumns ? mma_patches_kernel<T, 1> : mma_patches_kernel<T, 4>,
+           p.layout.width <= kColumns ? mma_patches_kernel<T, 1>
+           : getenv("CC_THREE")       ? mma_patches_kernel<T, 4, 3>
+                                      : mma_patches_kernel<T, 4>,
            {ceil_div(p.chunk.size, kWarps), kWarps * kWarp}, p, packed);
   });
 }

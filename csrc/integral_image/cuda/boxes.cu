@@ -1,0 +1,15 @@
+#include "integral_image/boxes.h"
+
+#include "common/cuda.cuh"
+
+namespace torch_ops {
+
+void sum_boxes(const CudaContext& context, const BoxSumParams& p) {
+  sum_boxes_on(context, p);
+}
+
+void box_terms(const CudaContext& context, const BoxTermParams& p) {
+  box_terms_on(context, p);
+}
+
+}  // namespace torch_ops

@@ -1,0 +1,10 @@
+// Tables of images that are too low or too narrow to fill a tile.
+#pragma once
+
+#include "integral_image/kernels.h"
+
+namespace torch_ops {
+
+void build_thin_table(const CudaContext&, const TableParams&);
+
+}  // namespace torch_ops

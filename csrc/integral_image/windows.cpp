@@ -1,0 +1,60 @@
+// box_filter, as two passes that each slide a window down the rows and store the result transposed.
+#include "common/checks.h"
+#include "common/registration.h"
+#include "integral_image/ops.h"
+
+namespace torch_ops {
+namespace {
+
+template <class Context>
+void run_pass(const Context& context, const Tensor& in, const Tensor& transposed_out,
+              int64_t before, int64_t after, bool mean) {
+  before = std::min(before, in.size(1) - 1);
+  after = std::min(after, in.size(1) - 1);
+  sum_windows(context, {readable(in), writable(transposed_out).transposed(), -before,
+                        before + after + 1, mean});
+}
+
+Tensor window_sum_op(const Tensor& image, c10::IntArrayRef reach, bool mean) {
+  check_image(image);
+  TORCH_CHECK(reach.size() == 4 && *std::min_element(reach.begin(), reach.end()) >= 0,
+              "reach must be four sizes of at least 0, got ", reach);
+  const at::ScalarType type = image.is_floating_point() ? image.scalar_type() : at::kFloat;
+  Tensor out = new_output(image.sym_sizes(), image.options().dtype(type));
+  if (out.is_meta() || out.numel() == 0) return out;
+
+  Launcher launcher(image.device());
+  const Tensor in = as_batch(dtype_of(image) == DType::UInt8 ? image : image.to(type));
+  const Tensor between = new_output({in.size(0), in.size(2), in.size(1)},
+                                    out.options().dtype(accumulation_type(type)));
+  launcher([&](const auto& context) {
+    run_pass(context, in, between, reach[0], reach[1], mean);
+    run_pass(context, between, as_batch(out), reach[2], reach[3], mean);
+  });
+  return out;
+}
+
+// An even window reaches one pixel further up and left, as OpenCV's does.
+Tensor box_filter_op(const Tensor& image, c10::IntArrayRef kernel_size) {
+  TORCH_CHECK((kernel_size.size() == 1 || kernel_size.size() == 2) && kernel_size.front() > 0 &&
+                  kernel_size.back() > 0,
+              "kernel_size must be one positive size, or a height and a width, got ", kernel_size);
+  const int64_t height = kernel_size.front();
+  const int64_t width = kernel_size.back();
+  return call::window_sum(image, {height / 2, (height - 1) / 2, width / 2, (width - 1) / 2}, true);
+}
+
+}  // namespace
+
+Tensor call::window_sum(const Tensor& image, c10::IntArrayRef reach, bool mean) {
+  static const auto op = find_op<decltype(window_sum)>("torch_ops::_window_sum");
+  return op.call(image, reach, mean);
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
+  define_composite(library, "box_filter(Tensor image, int[2] kernel_size) -> Tensor",
+                   &box_filter_op);
+  define(library, "_window_sum(Tensor image, int[] reach, bool mean) -> Tensor", &window_sum_op);
+}
+
+}  // namespace torch_ops

@@ -1,0 +1,55 @@
+"""Integral images, sums over boxes, and the box filter."""
+
+import torch
+from torch import Tensor
+
+
+def integral_image(
+    image: Tensor, dtype: torch.dtype | None = None, pad: bool = False, squared: bool = False
+) -> Tensor:
+    """The table whose entry `[..., y, x]` is the sum of `image[..., :y + 1, :x + 1]`.
+
+    Args:
+        image: `[..., H, W]`: bool, uint8, uint16, a signed integer type or a float type.
+        dtype: of the table. By default int64 for integers, where overflow is an error, and float64
+            for floats. It may also be float32, or for integers int32, which wraps modulo 2³².
+        pad: puts a row and a column of zeros in front, as OpenCV does.
+        squared: sums the squares of the pixels.
+
+    Returns:
+        `[..., H, W]`, or `[..., H + 1, W + 1]` with `pad`.
+    """
+    return torch.ops.torch_ops.integral_image(image, dtype, pad, squared)
+
+
+def box_sum(table: Tensor, boxes: Tensor, check: bool = True) -> Tensor:
+    """The sum of `image[..., y1:y2, x1:x2]` for each box, from the image's unpadded table.
+
+    Args:
+        table: `[..., H, W]`, from `integral_image`.
+        boxes: int32 or int64 rows of x1, y1, x2, y2: `[K, 4]` for all images, or `[..., K, 4]` with
+            the table's leading axes, any of which may be 1. An empty box gives 0.
+        check: whether a box outside the image raises, which waits for the GPU. If not, its sum is
+            NaN, or an integer type's minimum.
+
+    Returns:
+        `[..., K]`, of the table's type.
+    """
+    return torch.ops.torch_ops.box_sum(table, boxes, check)
+
+
+def box_filter(image: Tensor, kernel_size: int | tuple[int, int] | list[int]) -> Tensor:
+    """The mean over a window centred on each pixel. At the borders only pixels inside count.
+
+    Args:
+        image: `[..., H, W]`, of any type that `integral_image` takes.
+        kernel_size: one size, or height and width. An even one reaches further up or left.
+
+    Returns:
+        `[..., H, W]`, of the image's type if that is a float, and otherwise float32.
+    """
+    if isinstance(kernel_size, int):
+        return torch.ops.torch_ops.box_filter(image, [kernel_size, kernel_size])
+    if isinstance(kernel_size, tuple):
+        return torch.ops.torch_ops.box_filter(image, list(kernel_size))
+    return torch.ops.torch_ops.box_filter(image, kernel_size)
