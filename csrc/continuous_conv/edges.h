@@ -119,8 +119,9 @@ struct Taps {
     const int below = t < 0 ? -1 : static_cast<int>(t);
     const T fraction = t - static_cast<T>(below);
     for (int side = 0; side < 2; ++side) {
-      cell[side] = greater(0, lesser(below + side, size - 1));
-      const bool inside = cell[side] == below + side;
+      // Not a clamp that is compared with its argument: ptxas 13.0 miscompiles that for sm_90.
+      const bool inside = static_cast<unsigned>(below + side) < static_cast<unsigned>(size);
+      cell[side] = inside ? below + side : below < 0 ? 0 : size - 1;
       weight[side] = !inside ? 0 : side == 0 ? 1 - fraction : fraction;
       slope[side] = !inside ? 0 : side == 0 ? -1 : 1;
     }

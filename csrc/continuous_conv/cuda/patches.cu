@@ -71,12 +71,15 @@ __global__ void __launch_bounds__(kParities* kWarp)
 }  // namespace
 
 PatchLayout patch_layout(const CudaContext&, DType dtype, int64_t channels) {
-  if (has_mma_patches(dtype)) return mma_patch_layout(dtype, channels);
-  return {dtype == DType::Double ? DType::Double : DType::Float, channels};
+  if (dtype == DType::Double) return {dtype, channels};
+  if (!has_mma_patches()) return {DType::Float, channels};
+  if (dtype == DType::BFloat16) return {dtype, ceil_div(channels, 8) * 8};
+  return {DType::Float, tf32_patch_width(channels)};
 }
 
 void build_patches(const CudaContext& context, const PatchParams& p) {
-  if (has_mma_patches(p.features.dtype)) return build_mma_patches(context, p);
+  if (p.layout.dtype == DType::BFloat16) return build_bfloat16_patches(context, p);
+  if (p.layout.dtype == DType::Float && has_mma_patches()) return build_tf32_patches(context, p);
   const auto channel_tiles = static_cast<int>(ceil_div(p.layout.width, kWarp));
   const auto cell_tiles = static_cast<int>(ceil_div(p.geometry.cells(), kTileCells));
   dispatch_floats(p.features.dtype, [&]<class T>(T) {

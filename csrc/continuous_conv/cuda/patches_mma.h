@@ -5,8 +5,14 @@
 
 namespace torch_ops {
 
-bool has_mma_patches(DType dtype);
-PatchLayout mma_patch_layout(DType dtype, int64_t channels);
-void build_mma_patches(const CudaContext&, const PatchParams&);
+bool has_mma_patches();
+
+// float32 and float16 features. float16 would overflow where the result need not, so both give
+// float32 patches, of this width.
+int64_t tf32_patch_width(int64_t channels);
+void build_tf32_patches(const CudaContext&, const PatchParams&);
+
+// The width is a multiple of 8.
+void build_bfloat16_patches(const CudaContext&, const PatchParams&);
 
 }  // namespace torch_ops

@@ -48,7 +48,7 @@ auto each_element(const CudaContext& context) {
 
 // Large enough to hide the tail of each launch, and within the limit of 1 GB on scratch memory.
 int64_t chunk_bytes(const CudaContext&) {
-  return (getenv("CC_CHUNK") ? atoi(getenv("CC_CHUNK")) : 640) << 20;
+  return 640 << 20;
 }
 
 const int32_t* spatial_order(const CudaContext& context, const Geometry& g, DType dtype) {

@@ -32,8 +32,7 @@ struct Tiling {
   Chains<S> across;  // one lane for each row of a tile
   Chains<S> down;    // one lane for each column
   Span span;
-  int ahead;
-  int stream;
+  bool realign;
 };
 
 // Local is the type of the sums along a tile's row.
@@ -49,6 +48,7 @@ struct Tile {
   int rows;         // those in the image
   Local* prefixes;  // [rows, columns], swizzled
   Entry* before;    // [rows], the sums left of the tile
+  Entry* swaps;     // [2, kGroup, columns], for store_realigned
 
   // Swaps the 16-byte chunks within each 128 bytes, so that neither the stores of whole runs nor
   // the loads of single columns meet in a bank.
@@ -120,31 +120,59 @@ struct Tile {
     return total;
   }
 
-  template <bool kStream>
-  __device__ void store_column(S above) const {
-    const int64_t stride = p.table.row_stride;
-    Entry* out = p.table.at<Entry>(image, top, left + threadIdx.x);
-    if (p.pad && top == 0) out[-stride] = 0;
-    const auto store_group = [&](int first, int count) {
-      const auto outside = *reinterpret_cast<const Pack<Entry, kGroup>*>(before + first);
-      const auto base = static_cast<Entry>(above);
-      Entry group = 0;
+  // This thread's entries of kGroup rows. `above` moves down past them.
+  __device__ Pack<Entry, kGroup> next_entries(int first, S& above) const {
+    Pack<Entry, kGroup> entries = *reinterpret_cast<const Pack<Entry, kGroup>*>(before + first);
+    const auto base = static_cast<Entry>(above);
+    Entry group = 0;
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i, out += stride) {
-        group += prefix(first + i, threadIdx.x) + outside.at[i];
-        if (i < count) {
-          if (kStream)
-            __stcs(out, base + group);
-          else
-            *out = base + group;
-        }
-      }
-      above += group;
-    };
+    for (int i = 0; i < kGroup; ++i) {
+      group += prefix(first + i, threadIdx.x) + entries.at[i];
+      entries.at[i] = base + group;
+    }
+    above += group;
+    return entries;
+  }
+
+  // Calls store(first, count) for each group of rows. Whole groups need no test for each row.
+  template <class Store>
+  __device__ void for_each_group(const Store& store) const {
     int first = 0;
-#pragma unroll 4
-    for (; first + kGroup <= rows; first += kGroup) store_group(first, kGroup);
-    if (first < rows) store_group(first, rows - first);
+#pragma unroll 2
+    for (; first + kGroup <= rows; first += kGroup) store(first, kGroup);
+    if (first < rows) store(first, rows - first);
+  }
+
+  __device__ void store_column(S above) const {
+    Entry* out = p.table.at<Entry>(image, top, left + threadIdx.x);
+    for_each_group([&](int first, int count) {
+      const auto entries = next_entries(first, above);
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i, out += p.table.row_stride) {
+        if (i < count) *out = entries.at[i];
+      }
+    });
+  }
+
+  // Where rows do not start on a sector, each warp would write two partial ones, which are slow.
+  // So the threads swap entries until their warps lie on the lines of memory.
+  __device__ void store_realigned(S above) const {
+    const int columns = static_cast<int>(lesser<int64_t>(blockDim.x, p.image.width - left));
+    Entry* out = p.table.at<Entry>(image, top, left);
+    for_each_group([&](int first, int count) {
+      const auto entries = next_entries(first, above);
+      Entry* swap = swaps + first % (2 * kGroup) * blockDim.x;
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) swap[i * blockDim.x + threadIdx.x] = entries.at[i];
+      __syncthreads();
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i, out += p.table.row_stride) {
+        const unsigned shift =
+            static_cast<unsigned>(reinterpret_cast<uintptr_t>(out)) % 128 / sizeof(Entry);
+        const int x = (threadIdx.x - shift) & (blockDim.x - 1);
+        if (i < count && x < columns) out[x] = swap[i * blockDim.x + x];
+      }
+    });
   }
 
   __device__ void store_padding_column() const {
@@ -166,6 +194,7 @@ __global__ void __launch_bounds__(kWidest, 3)
   const int64_t top = int64_t{y} * t.across.lanes;
   const int me = threadIdx.x;
   auto* prefixes = reinterpret_cast<Local*>(shared);
+  auto* before = reinterpret_cast<Entry*>(prefixes + t.across.lanes * blockDim.x);
   const Tile<Pixel, Local, Entry> tile{
       p,
       image,
@@ -173,21 +202,11 @@ __global__ void __launch_bounds__(kWidest, 3)
       int64_t{x} * blockDim.x,
       static_cast<int>(lesser<int64_t>(t.across.lanes, p.image.height - top)),
       prefixes,
-      reinterpret_cast<Entry*>(prefixes + t.across.lanes * blockDim.x)};
+      before,
+      before + t.across.lanes};
 
-  if (t.ahead >= 0 && blockIdx.x + t.ahead < gridDim.x) {
-    const unsigned id = blockIdx.x + t.ahead, band = id / t.across.length,
-                   image = band / t.down.length;
-    const int64_t left = int64_t{id - band * t.across.length} * blockDim.x,
-                  top = int64_t{band - image * t.down.length} * t.across.lanes;
-    const int lines = max(1, (int)(blockDim.x * sizeof(Pixel) / 128));
-    const int64_t x = left + me % lines * (128 / sizeof(Pixel));
-    for (int r = me / lines; r < t.across.lanes && top + r < p.image.height && x < p.image.width;
-         r += blockDim.x / lines)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(p.image.at<const Pixel>(image, top + r, x)));
-  }
   tile.sum_rows(t.span);
-  block::fill(tile.before, t.across.lanes, Entry{0});
+  block::fill(before, t.across.lanes, Entry{0});
   __syncthreads();
 
   // A tile with others beside it has no more rows than threads.
@@ -197,20 +216,25 @@ __global__ void __launch_bounds__(kWidest, 3)
   const bool is_last = y + 1 == t.down.length;
   S total = is_last ? 0 : tile.column_total();
   if (x > 0) {
-    const S before = has_row ? t.across.before(band, x, me, row_total) : 0;
-    if (has_row) tile.before[me] = static_cast<Entry>(before);
-    total += block::reduce(before, cg::plus<S>());
+    const S outside = has_row ? t.across.before(band, x, me, row_total) : 0;
+    if (has_row) before[me] = static_cast<Entry>(outside);
+    total += block::reduce(outside, cg::plus<S>());
   }
 
   if (p.pad && x == 0) tile.store_padding_column();
-  if (tile.left + me >= p.image.width) return;
-  const int64_t strip = int64_t{image} * t.across.length + x;
-  t.down.offer(strip, y, me, total);
-  const S above = t.down.before(strip, y, me, total);
-  if (t.stream)
-    tile.template store_column<true>(above);
-  else
-    tile.template store_column<false>(above);
+  const bool has_column = tile.left + me < p.image.width;
+  S above = 0;
+  if (has_column) {
+    const int64_t strip = int64_t{image} * t.across.length + x;
+    t.down.offer(strip, y, me, total);
+    above = t.down.before(strip, y, me, total);
+    if (p.pad && y == 0) *p.table.at<Entry>(image, -1, tile.left + me) = 0;
+  }
+  if (t.realign) {
+    tile.store_realigned(above);
+  } else if (has_column) {
+    tile.store_column(above);
+  }
 }
 
 struct TileShape {
@@ -244,6 +268,7 @@ void build_tiles(const CudaContext& context, const TableParams& p) {
   const auto [rows, columns] = choose_shape(context, image, sizeof(Local));
   const auto across = static_cast<unsigned>(ceil_div(image.width, columns));
   const auto down = static_cast<unsigned>(ceil_div(image.height, rows));
+  const bool realign = knob("II_REALIGN", p.table.row_stride * sizeof(Entry) % 32 != 0 || p.pad);
   // Groups follow each other in time, so they are longer where fewer chains run side by side.
   Tiling<S> t{
       .across = {.length = across, .lanes = rows, .group = (unsigned)knob("II_GA", 32)},
@@ -253,8 +278,7 @@ void build_tiles(const CudaContext& context, const TableParams& p) {
       .span = {reinterpret_cast<uintptr_t>(image.data),
                reinterpret_cast<uintptr_t>(
                    image.at<const Pixel>(image.batch - 1, image.height - 1, image.width - 1) + 1)},
-      .ahead = knob("II_AHEAD", -1),
-      .stream = knob("II_STREAM", 0)};
+      .realign = realign};
 
   const int64_t slots_across = t.across.slots_for(image.batch * down);
   const int64_t slots = slots_across + t.down.slots_for(image.batch * across);
@@ -268,7 +292,9 @@ void build_tiles(const CudaContext& context, const TableParams& p) {
     t.down.escapes = t.across.escapes + slots_across;
   }
   launch(context, tiles_kernel<Pixel, Local, Entry>,
-         {image.batch * down * across, columns, rows * (columns * sizeof(Local) + sizeof(Entry))},
+         {image.batch * down * across, columns,
+          rows * (columns * sizeof(Local) + sizeof(Entry)) +
+              (realign ? 2 * kGroup * columns * sizeof(Entry) : 0)},
          p, t);
 }
 

@@ -21,10 +21,6 @@ constexpr int kPlanes = 4;
 constexpr int kCells = 16;
 constexpr int kColumns = 8;
 
-// float16 would overflow where the result need not, so its patches are float32.
-template <class T>
-using PatchType = std::conditional_t<std::is_same_v<T, BFloat16>, BFloat16, float>;
-
 struct Staged {
   Sample<float> samples[kStaged];
   int32_t columns[kStaged + kStep];  // -1 past the end, for one step more than there are samples
@@ -73,7 +69,6 @@ __device__ void stage(const Geometry& g, int64_t i, int64_t first, int count, St
 
 template <class T, int kBlocks>
 struct Tile {
-  using P = PatchType<T>;
   using Features = Pack<T, kBlocks>;
 
   const PatchParams& p;
@@ -89,8 +84,7 @@ struct Tile {
   // A column stands for kBlocks consecutive channels, one in each block. They are dealt out so that
   // the four members of a group store 64 consecutive bytes at a time.
   __device__ int channel_of(int column) const {
-    const bool interleaved = kBlocks > 1 && sizeof(P) == 4;
-    return first_channel + kBlocks * (interleaved ? column % 2 * 4 + column / 2 : column);
+    return first_channel + kBlocks * (kBlocks > 1 ? column % 2 * 4 + column / 2 : column);
   }
 
   __device__ Features fetch(int32_t column) const {
@@ -114,7 +108,7 @@ struct Tile {
   }
 
   // float32 takes three products of high and low parts. The tensor core truncates as it sums, so
-  // where the patch is float32 each step starts from zero and is added with proper rounding.
+  // each step starts from zero and is added with proper rounding.
   __device__ static void multiply(float (&sums)[kBlocks][4], const float (&weights)[4],
                                   const float (&high)[kBlocks][2], const float (&low)[kBlocks][2]) {
     constexpr bool kSplit = std::is_same_v<T, float>;
@@ -127,18 +121,14 @@ struct Tile {
     }
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
-      if constexpr (std::is_same_v<P, float>) {
-        float step[4] = {};
-        if constexpr (kSplit) {
-          mma(step, weights_low, high[b]);
-          mma(step, weights_high, low[b]);
-        }
-        mma(step, weights_high, high[b]);
-#pragma unroll
-        for (int at = 0; at < 4; ++at) sums[b][at] += step[at];
-      } else {
-        mma(sums[b], weights_high, high[b]);
+      float step[4] = {};
+      if constexpr (kSplit) {
+        mma(step, weights_low, high[b]);
+        mma(step, weights_high, low[b]);
       }
+      mma(step, weights_high, high[b]);
+#pragma unroll
+      for (int at = 0; at < 4; ++at) sums[b][at] += step[at];
     }
   }
 
@@ -188,8 +178,8 @@ struct Tile {
     }
   }
 
-  __device__ void store(P* patch) const {
-    constexpr int kRun = lesser<int>(2 * kBlocks, 16 / sizeof(P));  // channels in one store
+  __device__ void store(float* patch) const {
+    constexpr int kRun = lesser(2 * kBlocks, 4);  // channels in one store
     const int* size = p.geometry.size;
     const int width = static_cast<int>(p.layout.width);
 #pragma unroll
@@ -198,24 +188,24 @@ struct Tile {
       for (int half = 0; half < 2; ++half) {
         const int cell = first_cell + group() + 8 * half;
         if (first_plane + plane >= size[2] || cell >= size[0] * size[1]) continue;
-        P* out = patch + int64_t{(first_plane + plane) * size[0] * size[1] + cell} * width;
+        float* out = patch + int64_t{(first_plane + plane) * size[0] * size[1] + cell} * width;
 #pragma unroll
         for (int first = 0; first < 2 * kBlocks; first += kRun) {
           const int channel = channel_of(2 * member() + first / kBlocks);
-          Pack<P, kRun> run;
+          Pack<float, kRun> run;
 #pragma unroll
           for (int c = 0; c < kRun; ++c)
-            run.at[c] = P(sums[plane][(first + c) % kBlocks][2 * half + (first + c) / kBlocks]);
-          if (channel < width) *reinterpret_cast<Pack<P, kRun>*>(out + channel) = run;
+            run.at[c] = sums[plane][(first + c) % kBlocks][2 * half + (first + c) / kBlocks];
+          if (channel < width) *reinterpret_cast<Pack<float, kRun>*>(out + channel) = run;
         }
       }
     }
   }
 };
 
-template <class T, int kBlocks, int kMin = 4>
-__global__ void __launch_bounds__(kWarps* kWarp, kMin)
-    mma_patches_kernel(const __grid_constant__ PatchParams p, bool packed) {
+template <class T, int kBlocks>
+__global__ void __launch_bounds__(kWarps* kWarp, 4)
+    tf32_patches_kernel(const __grid_constant__ PatchParams p, bool packed) {
   __shared__ Staged of_warp[kWarps];
   Staged& staged = of_warp[threadIdx.x / kWarp];
   const int64_t n = global_thread_id() / kWarp;
@@ -237,7 +227,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kMin)
           is_staged = row.size() <= kStaged;
           tile.add(staged, count);
         }
-        tile.store(static_cast<PatchType<T>*>(p.patches) + n * g.cells() * p.layout.width);
+        tile.store(static_cast<float*>(p.patches) + n * g.cells() * p.layout.width);
       }
     }
   }
@@ -245,23 +235,20 @@ __global__ void __launch_bounds__(kWarps* kWarp, kMin)
 
 }  // namespace
 
-bool has_mma_patches(DType dtype) {
-  return dtype != DType::Double && compiled_architecture(mma_patches_kernel<float, 1>) >= 80;
+bool has_mma_patches() {
+  return compiled_architecture(tf32_patches_kernel<float, 1>) >= 80;
 }
 
-PatchLayout mma_patch_layout(DType dtype, int64_t channels) {
-  const bool brief = dtype == DType::BFloat16;
-  const int run = channels <= kColumns ? 2 : brief ? 8 : 4;
-  return {brief ? DType::BFloat16 : DType::Float, ceil_div(channels, run) * run};
+int64_t tf32_patch_width(int64_t channels) {
+  const int run = channels <= kColumns ? 2 : 4;
+  return ceil_div(channels, run) * run;
 }
 
-void build_mma_patches(const CudaContext& context, const PatchParams& p) {
-  dispatch<Half, BFloat16, float>(p.features.dtype, [&]<class T>(T) {
+void build_tf32_patches(const CudaContext& context, const PatchParams& p) {
+  dispatch<Half, float>(p.features.dtype, [&]<class T>(T) {
     const bool packed = p.features.channels % 4 == 0 && is_aligned<Pack<T, 4>>(p.features.data);
     launch(context,
-           p.layout.width <= kColumns ? mma_patches_kernel<T, 1>
-           : getenv("CC_THREE")       ? mma_patches_kernel<T, 4, 3>
-                                      : mma_patches_kernel<T, 4>,
+           p.layout.width <= kColumns ? tf32_patches_kernel<T, 1> : tf32_patches_kernel<T, 4>,
            {ceil_div(p.chunk.size, kWarps), kWarps * kWarp}, p, packed);
   });
 }
