@@ -29,36 +29,59 @@ struct WindowPlan : WindowParams {
   TORCH_OPS_HD int64_t out_row(int64_t run) const { return origin - first + run * kLongRun; }
 };
 
+// With kInside all rows of all the windows exist.
+template <int kRun, bool kExactMean, bool kInside, class Value, class Load, class Emit>
+TORCH_OPS_HD void sum_steps(const WindowPlan& p, int64_t first, Value known, const Load& load,
+                            const Emit& emit) {
+  const auto inside = [&](int64_t y) {
+    return kInside ? y : lesser(greater<int64_t>(y, 0), p.in.height);
+  };
+  const auto row = [&](int64_t y) {
+    return kInside || (0 <= y && y < p.in.height) ? load(y) : Value{};
+  };
+  for (int step = 0; step < kLongRun; step += kRun) {
+    const int64_t start = first + step;
+    Value head[kRun];
+    Value tail[kRun];
+    for (int i = 0; i < kRun; ++i) head[i] = row(start + i);
+    for (int i = 1; i < kRun; ++i) tail[i] = row(start + p.size + i - 1);
+
+    // Several loads at a time, since each would otherwise wait for the one before.
+    constexpr int kAhead = kRun == 1 ? 2 : kRun == 4 ? 4 : 8;
+    const int64_t middle = inside(start + kRun + p.known_rows);
+    const auto length = static_cast<int>(inside(start + p.size) - middle);
+    Value rest = known;
+    for (int done = 0; done < length; done += kAhead) {
+      Value terms[kAhead];
+      for (int i = 0; i < kAhead; ++i)
+        terms[i] = done + i < length ? load(middle + done + i) : Value{};
+      for (const Value& term : terms) rest += term;
+    }
+
+    for (int i = kRun - 2; i >= 0; --i) head[i] += head[i + 1];
+    for (int i = 0; i < kRun; ++i) {
+      if (i > 0) rest += tail[i];
+      Value sum = head[i] + rest;
+      if (p.mean && kInside && !kExactMean) {
+        sum *= p.inverse_size;
+      } else if (p.mean) {
+        sum /= static_cast<double>(inside(start + i + p.size) - inside(start + i));
+      }
+      emit(step + i, sum);
+    }
+  }
+}
+
 // Calls emit(i, result) for the kLongRun windows of a run, in steps of kRun <= size.
 // load(y) gives an existing row as a Value, which is a double or a vector of them.
 template <int kRun, bool kExactMean, class Value, class Load, class Emit>
 TORCH_OPS_HD void sum_run(const WindowPlan& p, int64_t run, Value known, const Load& load,
                           const Emit& emit) {
-  const auto row = [&](int64_t y) { return 0 <= y && y < p.in.height ? load(y) : Value{}; };
-  for (int step = 0; step < kLongRun; step += kRun) {
-    const int64_t start = p.origin + run * kLongRun + step;
-    Value head[kRun];
-    Value tail[kRun];
-    for (int i = 0; i < kRun; ++i) head[i] = row(start + i);
-    for (int i = 1; i < kRun; ++i) tail[i] = row(start + p.size + i - 1);
-    Value rest = known;
-    const int64_t end = lesser(start + p.size, p.in.height);
-    for (int64_t y = greater<int64_t>(0, start + kRun + p.known_rows); y < end; ++y)
-      rest += load(y);
-
-    for (int i = kRun - 2; i >= 0; --i) head[i] += head[i + 1];
-    const bool whole = start >= 0 && start + kRun - 1 + p.size <= p.in.height;
-    for (int i = 0; i < kRun; ++i) {
-      if (i > 0) rest += tail[i];
-      Value sum = head[i] + rest;
-      if (p.mean && whole && !kExactMean) {
-        sum *= p.inverse_size;
-      } else if (p.mean) {
-        sum /= static_cast<double>(lesser(start + i + p.size, p.in.height) -
-                                   greater<int64_t>(start + i, 0));
-      }
-      emit(step + i, sum);
-    }
+  const int64_t first = p.origin + run * kLongRun;
+  if (first >= 0 && first + kLongRun - 1 + p.size <= p.in.height) {
+    sum_steps<kRun, kExactMean, true>(p, first, known, load, emit);
+  } else {
+    sum_steps<kRun, kExactMean, false>(p, first, known, load, emit);
   }
 }
 

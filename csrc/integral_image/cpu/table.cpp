@@ -40,18 +40,29 @@ void add_row(const Pixel* __restrict pixels, int64_t count, bool squared, S* __r
   }
 }
 
-template <class S, class Entry>
-void write_prefix_sums(const S* __restrict columns, int64_t count, Entry* __restrict out) {
+// Adds a row of pixels and writes the table's row, a few cache lines at a time, so that reading and
+// writing memory overlap.
+template <class Pixel, class S, class Entry>
+void write_row(const Pixel* pixels, int64_t count, bool squared, S* __restrict columns,
+               Entry* __restrict out) {
   using Lanes = typename Simd<S>::Lanes;
   constexpr int kLanes = Simd<S>::kLanes;
+  constexpr int kStep = 32;
   Lanes before{};
-  int64_t x = 0;
-  for (; x + kLanes <= count; x += kLanes) {
+  const auto write_lanes = [&](int64_t x) {
     const Lanes own = Simd<S>::prefix_sums(*reinterpret_cast<const Lanes*>(columns + x));
     const Lanes sums = before + own;
     for (int l = 0; l < kLanes; ++l) out[x + l] = static_cast<Entry>(sums[l]);
     before += own[kLanes - 1];
+  };
+  int64_t x = 0;
+  for (; x + kStep <= count; x += kStep) {
+    __builtin_prefetch(pixels + x + 16 * kStep);
+    add_row(pixels + x, kStep, squared, columns + x);
+    for (int i = 0; i < kStep; i += kLanes) write_lanes(x + i);
   }
+  add_row(pixels + x, count - x, squared, columns + x);
+  for (; x + kLanes <= count; x += kLanes) write_lanes(x);
   for (S sum = before[0]; x < count; ++x) out[x] = static_cast<Entry>(sum += columns[x]);
 }
 
@@ -104,8 +115,7 @@ void build_bands(const CpuContext& context, const TableParams& p) {
       for (int64_t y = top; y < std::min(top + rows, height); ++y) {
         auto* out = p.table.at<Entry>(b, y, 0);
         if (p.pad) out[-1] = 0;
-        add_row(p.image.at<const Pixel>(b, y, 0), width, p.squared, columns.data());
-        write_prefix_sums(columns.data(), width, out);
+        write_row(p.image.at<const Pixel>(b, y, 0), width, p.squared, columns.data(), out);
       }
     }
   });

@@ -7,8 +7,6 @@
 //
 // A float32 entry takes at most 16 roundings of float32 (9.5e-7), whatever the image's size: 1 for
 // a square, 9 in step 1, and 6 in step 4. All longer sums are float64.
-#include <cstdlib>
-
 #include "common/warp.cuh"
 #include "integral_image/cuda/chains.cuh"
 #include "integral_image/cuda/run_reader.cuh"
@@ -21,11 +19,6 @@ namespace {
 constexpr int kWidest = 256;
 constexpr int kThin = 8;
 constexpr int kGroup = 4;  // rows that are summed in the table's own type
-
-int knob(const char* name, int value) {
-  const char* text = getenv(name);
-  return text ? atoi(text) : value;
-}
 
 template <class S>
 struct Tiling {
@@ -230,7 +223,7 @@ __global__ void __launch_bounds__(kWidest, 3)
     above = t.down.before(strip, y, me, total);
     if (p.pad && y == 0) *p.table.at<Entry>(image, -1, tile.left + me) = 0;
   }
-  if (t.realign) {
+  if (sizeof(Local) == 2 && t.realign) {
     tile.store_realigned(above);
   } else if (has_column) {
     tile.store_column(above);
@@ -248,14 +241,14 @@ TileShape choose_shape(const CudaContext& context, const Images<const void*>& im
   while (columns > kWarp &&
          (columns >= 2 * image.width || (columns > 128 && 3 * covered(columns) > 4 * image.width)))
     columns /= 2;
-  columns = knob("II_COLUMNS", columns);
 
+  // Narrow tiles are taller, since an image's chain down passes only so many tiles a second.
   int rows = lesser(64 << 10, shared_bytes_limit() * 3 / 4) / (kWidest * bytes);
+  if (columns < 128) rows *= 128 / columns;
   // Lower tiles where there would be too few to fill the GPU.
   const int64_t strips = image.batch * ceil_div(image.width, columns);
   while (rows > 32 && strips * ceil_div(image.height, rows) < 2 * context.multiprocessors)
     rows /= 2;
-  rows = knob("II_ROWS", rows);
   if (image.width > columns) rows = lesser(rows, columns);
   const int64_t even = ceil_div(image.height, ceil_div(image.height, rows / kRun * kRun));
   return {static_cast<int>(ceil_div(even, kRun) * kRun), columns};
@@ -268,13 +261,13 @@ void build_tiles(const CudaContext& context, const TableParams& p) {
   const auto [rows, columns] = choose_shape(context, image, sizeof(Local));
   const auto across = static_cast<unsigned>(ceil_div(image.width, columns));
   const auto down = static_cast<unsigned>(ceil_div(image.height, rows));
-  const bool realign = knob("II_REALIGN", p.table.row_stride * sizeof(Entry) % 32 != 0 || p.pad);
+  // It pays only where the stores are nearly all the traffic.
+  const bool realign = sizeof(Local) == 2 &&
+                       (p.pad || p.table.row_stride * sizeof(Entry) % 32 != 0) && across * down > 1;
   // Groups follow each other in time, so they are longer where fewer chains run side by side.
   Tiling<S> t{
-      .across = {.length = across, .lanes = rows, .group = (unsigned)knob("II_GA", 32)},
-      .down = {.length = down,
-               .lanes = columns,
-               .group = (unsigned)knob("II_GD", across >= 8 ? 16U : 32U)},
+      .across = {.length = across, .lanes = rows, .group = 32},
+      .down = {.length = down, .lanes = columns, .group = across >= 8 ? 16U : 32U},
       .span = {reinterpret_cast<uintptr_t>(image.data),
                reinterpret_cast<uintptr_t>(
                    image.at<const Pixel>(image.batch - 1, image.height - 1, image.width - 1) + 1)},

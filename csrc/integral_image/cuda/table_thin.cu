@@ -25,15 +25,49 @@ struct Piece {
         columns(static_cast<int>(lesser<int64_t>(kPiece, p.image.width - number * kPiece)) -
                 lane_id()) {}
 
+  __device__ bool is_whole() const { return columns + lane_id() == kPiece; }
+
   template <class Pixel, class S>
   __device__ void add_row(const TableParams& p, int64_t y, S (&sums)[kSteps]) const {
     const Pixel* first = p.image.at<const Pixel>(image, y, x);
-    Pixel pixels[kSteps];
+    const auto add = [&](int64_t stride, int count) {
+      Pixel pixels[kSteps];
+#pragma unroll
+      for (int s = 0; s < kSteps; ++s)
+        pixels[s] = s * kWarp < count ? first[s * kWarp * stride] : Pixel{};
+      __syncwarp();  // keeps the compiler from waiting for each load before it starts the next
+#pragma unroll
+      for (int s = 0; s < kSteps; ++s) sums[s] += pixel_value<S>(pixels[s], p.squared);
+    };
+    if (is_whole() && p.image.column_stride == 1) return add(1, kPiece);
+    add(p.image.column_stride, columns);
+  }
+};
+
+// A piece's prefix sums. In shared memory each lane takes kSteps adjacent columns, so that the warp
+// needs only one scan.
+template <class S>
+struct PieceScan {
+  S sums[kWarp][kSteps + 1];
+
+  __device__ S& at(int s) {
+    return sums[s * (kWarp / kSteps) + lane_id() / kSteps][lane_id() % kSteps];
+  }
+
+  __device__ void run(const S (&columns)[kSteps], S before) {
+    __syncwarp();
+#pragma unroll
+    for (int s = 0; s < kSteps; ++s) at(s) = columns[s];
+    __syncwarp();
+    S own[kSteps];
 #pragma unroll
     for (int s = 0; s < kSteps; ++s)
-      pixels[s] = s * kWarp < columns ? first[s * kWarp * p.image.column_stride] : Pixel{};
+      own[s] = s > 0 ? own[s - 1] + sums[lane_id()][s] : sums[lane_id()][s];
+    const S others = __shfl_up_sync(kAllLanes, scan_lanes(own[kSteps - 1], lane_id()), 1);
+    if (lane_id() > 0) before += others;
 #pragma unroll
-    for (int s = 0; s < kSteps; ++s) sums[s] += pixel_value<S>(pixels[s], p.squared);
+    for (int s = 0; s < kSteps; ++s) sums[lane_id()][s] = before + own[s];
+    __syncwarp();
   }
 };
 
@@ -60,6 +94,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   using S = Sum<Entry>;
   const Piece piece(p, pieces);
   if (piece.image >= p.image.batch) return;
+  __shared__ PieceScan<S> scans[kWarps];
+  PieceScan<S>& scan = scans[threadIdx.x / kWarp];
   S columns[kSteps] = {};
   for (int64_t y = p.pad ? -1 : 0; y < p.image.height; ++y) {
     S before = 0;
@@ -70,13 +106,10 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     }
     Entry* out = p.table.at<Entry>(piece.image, y, piece.x);
     if (p.pad && piece.x == 0) out[-p.table.column_stride] = 0;
+    scan.run(columns, before);
 #pragma unroll
-    for (int s = 0; s < kSteps; ++s) {
-      if (s * kWarp >= piece.columns + lane_id()) break;
-      const S own = scan_lanes(columns[s], lane_id());
-      if (s * kWarp < piece.columns)
-        out[s * kWarp * p.table.column_stride] = static_cast<Entry>(before + own);
-      before += __shfl_sync(kAllLanes, own, kWarp - 1);
+    for (int s = 0; s < kSteps; ++s, out += kWarp * p.table.column_stride) {
+      if (s * kWarp < piece.columns) *out = static_cast<Entry>(scan.at(s));
     }
   }
 }
