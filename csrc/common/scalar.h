@@ -30,6 +30,12 @@ TORCH_OPS_HD constexpr T greater(T a, T b) {
   return a < b ? b : a;
 }
 
+// For integers too.
+template <class T>
+TORCH_OPS_HD constexpr bool is_nan(T x) {
+  return x != x;  // NOLINT(misc-redundant-expression)
+}
+
 // The unsigned integer of T's size.
 template <class T>
 using Bits =

@@ -94,7 +94,7 @@ struct FilterGrid {
   // A weight of NaN is put on the first cell, where no interpolation can drop it.
   TORCH_OPS_HD Sample<T> place(const Vector<T>& m, T weight) const {
     const T shifts = x.shift + y.shift + z.shift;
-    const bool good = (weight == weight) & (shifts == shifts);
+    const bool good = !(is_nan(weight) | is_nan(shifts));
     return {{good ? x.settled(x.at(m.x)) : 0, good ? y.settled(y.at(m.y)) : 0,
              good ? z.settled(z.at(m.z)) : 0},
             good ? weight : poison<T>()};

@@ -81,7 +81,7 @@ int64_t read_status(const Search& s, const Tensor& faults, const Tensor& row_spl
   check_finite("points", s.points, values[0]);
   check_finite("queries", s.queries, values[1]);
   TORCH_CHECK(values[2] == kNoFault, "radius must be at least 0, but radius[", values[2], "] is ",
-              s.radius->flatten()[values[2]].item<double>());
+              s.radius.value_or(Tensor()).flatten()[values[2]].item<double>());
   return values[3];
 }
 

@@ -26,8 +26,8 @@ struct Reducer {
 
   // A NaN on either side wins, as in torch.amin.
   TORCH_OPS_HD A operator()(A a, A b) const {
-    if (p.reduction == Reduction::Min) return b < a || b != b ? b : a;
-    if (p.reduction == Reduction::Max) return b > a || b != b ? b : a;
+    if (p.reduction == Reduction::Min) return b < a || is_nan(b) ? b : a;
+    if (p.reduction == Reduction::Max) return b > a || is_nan(b) ? b : a;
     return a + b;
   }
 

@@ -60,7 +60,8 @@ void check_data(const char* name, const Tensor& row_splits, const OptionalTensor
   TORCH_CHECK(split == kNoFault, name, " must start at 0, never fall, and end at ", lists.entries,
               ", but ", name, "[", split, "] is ", row_splits[split].item<int64_t>());
   TORCH_CHECK(edge == kNoFault, "index must be at least 0 and below the number of points, ",
-              lists.columns, ", but index[", edge, "] is ", (*index)[edge].item<int64_t>());
+              lists.columns, ", but index[", edge, "] is ",
+              index.value_or(Tensor())[edge].item<int64_t>());
 }
 
 Tensor segment_reduce_op(const Tensor& values, const Tensor& row_splits, std::string_view reduce,
