@@ -211,3 +211,11 @@ def box_filter(image, height, width):
         return along_rows(along_rows(x.mT, height).mT, width)
 
     return sums(image.double()) / sums(torch.ones_like(image, dtype=torch.float64))
+
+
+def csr_spmv(crow_indices, col_indices, values, x):
+    """One term for each entry, in float64."""
+    terms = values.double().view(-1, *[1] * (x.dim() - 1)) * x.double()[col_indices.long()]
+    return terms.new_zeros(len(crow_indices) - 1, *x.shape[1:]).index_add(
+        0, rows_of(crow_indices), terms
+    )

@@ -150,11 +150,16 @@ def test_missing_second_order_raises(op, device):
 
 @each()
 def test_forward_mode_and_torch_func_raise(op, device):
-    first, *rest = inputs_for(op, device).values()
+    inputs = inputs_for(op, device)
+    name, first = next(item for item in inputs.items() if item[1].is_floating_point())
+
+    def call(x):
+        return as_tuple(op.call(*{**inputs, name: x}.values()))[0]
+
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="not implemented"):
-        op.call(forward_ad.make_dual(first, torch.ones_like(first)), *rest)
+        call(forward_ad.make_dual(first, torch.ones_like(first)))
     with pytest.raises(RuntimeError, match="functorch"):
-        torch.func.grad(lambda x: as_tuple(op.call(x, *rest))[0].sum())(first)
+        torch.func.grad(lambda x: call(x).sum())(first)
 
 
 @each()

@@ -1,5 +1,7 @@
 import demo
+import poisson
 import sauvola
+import torch
 
 
 def test_demo_learns(device):
@@ -13,3 +15,11 @@ def test_sauvola_finds_the_ink(device):
     found = sauvola.sauvola(sauvola.photograph(page).to(device)).cpu()
     assert found[page > 0.9].float().mean() > 0.99
     assert found[page == 0].float().mean() < 0.001
+
+
+def test_conjugate_gradients_solve_the_poisson_problem(device):
+    side, b = 64, poisson.charges(64).to(device)
+    x, _ = poisson.solve(poisson.laplacian(side).to(device), b)
+    u = torch.nn.functional.pad(x.view(side, side), (1, 1, 1, 1))
+    around = u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]
+    assert ((4 * u[1:-1, 1:-1] - around).flatten() * (side + 1) ** 2 - b).norm() < 1e-7 * b.norm()

@@ -2,6 +2,7 @@
 
 from torch_ops import _library, nn  # noqa: F401
 from torch_ops.continuous_conv import continuous_conv, continuous_conv_transpose
+from torch_ops.csr_spmv import CsrMatrix, csr_spmv
 from torch_ops.integral_image import box_filter, box_sum, integral_image
 from torch_ops.neighbors import (
     Neighbors,
@@ -13,11 +14,13 @@ from torch_ops.neighbors import (
 from torch_ops.segments import segment_reduce
 
 __all__ = [
+    "CsrMatrix",
     "Neighbors",
     "box_filter",
     "box_sum",
     "continuous_conv",
     "continuous_conv_transpose",
+    "csr_spmv",
     "integral_image",
     "invert_neighbors",
     "knn_search",

@@ -26,4 +26,19 @@ struct CudaContext : Context {
   int multiprocessors;
 };
 
+// Copies from the device once its earlier work is done. Defined in host.cpp.
+void copy_to_host(const CudaContext&, void* to, const void* from, size_t bytes);
+
+template <class T>
+T fetch(const CpuContext& /*context*/, const T* value) {
+  return *value;
+}
+
+template <class T>
+T fetch(const CudaContext& context, const T* value) {
+  T copy;
+  copy_to_host(context, &copy, value, sizeof(T));
+  return copy;
+}
+
 }  // namespace torch_ops

@@ -40,6 +40,23 @@ inline int shared_bytes_limit() {
   return bytes - kStaticSharedBytes;
 }
 
+// It always asks for the limit, so that threads which launch different sizes do not race.
+template <class Kernel>
+void allow_shared_bytes(Kernel* kernel, size_t bytes) {
+  if (bytes <= kDefaultSharedBytes) return;
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  shared_bytes_limit()));
+}
+
+// How many blocks the whole GPU runs at once.
+template <class Kernel>
+int resident_blocks(const CudaContext& context, Kernel* kernel, int threads, size_t shared_bytes) {
+  allow_shared_bytes(kernel, shared_bytes);
+  int blocks = 0;
+  check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes));
+  return blocks * context.multiprocessors;
+}
+
 struct Grid {
   int64_t blocks;
   int threads;
@@ -50,11 +67,7 @@ template <class... Params, class... Args>
 void launch(const CudaContext& context, void (*kernel)(Params...), Grid grid, const Args&... args) {
   if (grid.blocks == 0) return;
   if (grid.blocks > std::numeric_limits<int32_t>::max()) check_cuda(cudaErrorInvalidConfiguration);
-  if (grid.shared_bytes > kDefaultSharedBytes) {
-    // Always the device's limit, so that threads which launch different sizes do not race.
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    shared_bytes_limit()));
-  }
+  allow_shared_bytes(kernel, grid.shared_bytes);
   kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, context.stream>>>(
       args...);
   check_cuda(cudaGetLastError());

@@ -59,6 +59,11 @@ CudaContext Launcher::cuda_context(const Context& base) const {
   return {base, c10::cuda::getCurrentCUDAStream(device_.index()).stream(), multiprocessors};
 }
 
+void copy_to_host(const CudaContext& context, void* to, const void* from, size_t bytes) {
+  c10::cuda::memcpy_and_sync(to, from, static_cast<int64_t>(bytes), cudaMemcpyDeviceToHost,
+                             context.stream);
+}
+
 bool Launcher::can_wait() const {
   return device_.is_cpu() ||
          c10::cuda::currentStreamCaptureStatusMayInitCtx() == c10::cuda::CaptureStatus::None;

@@ -5,6 +5,7 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
+#include <ATen/ops/zeros.h>
 
 #include "segments/ops.h"
 
@@ -93,7 +94,10 @@ Tensor load_chunk(const Context& context, const Geometry& geometry, const Chunk&
 
 // Summed and returned in at least float32, whatever torch's settings allow for bfloat16.
 Tensor product(const Tensor& a, const Tensor& b) {
-  return a.scalar_type() == at::kBFloat16 ? at::mm(a, b, at::kFloat) : at::mm(a, b);
+  if (a.scalar_type() != at::kBFloat16) return at::mm(a, b);
+  // cuBLAS stores this one through the copy engine, which initcheck does not count as writing.
+  Tensor out = at::zeros({a.size(0), b.size(1)}, a.options().dtype(at::kFloat));
+  return at::mm_out(out, a, b, at::kFloat);
 }
 
 // One pass over the rows of a geometry, which builds their patches from the columns' values.

@@ -70,6 +70,8 @@ struct BoxTermParams {
 };
 
 // out[y] is the sum of the rows y + first to y + first + size - 1 of `in`, where they exist.
+// On the CPU both are float32 or both float64, and `in` has a column stride of 1. CUDA also reads
+// uint8 and 16-bit floats into float32, and writes float32 into 16-bit floats.
 struct WindowParams {
   Images<const void*> in;
   Images<void*> out;  // its height may differ

@@ -20,18 +20,22 @@ Tensor window_sum_op(const Tensor& image, c10::IntArrayRef reach, bool mean) {
   TORCH_CHECK(reach.size() == 4 && *std::min_element(reach.begin(), reach.end()) >= 0,
               "reach must be four sizes of at least 0, got ", reach);
   const at::ScalarType type = image.is_floating_point() ? image.scalar_type() : at::kFloat;
-  Tensor out = new_output(image.sym_sizes(), image.options().dtype(type));
-  if (out.is_meta() || out.numel() == 0) return out;
+  if (image.is_meta() || image.numel() == 0)
+    return new_output(image.sym_sizes(), image.options().dtype(type));
 
+  // See WindowParams for what each device takes.
   Launcher launcher(image.device());
-  const Tensor in = as_batch(dtype_of(image) == DType::UInt8 ? image : image.to(type));
-  const Tensor between = new_output({in.size(0), in.size(2), in.size(1)},
-                                    out.options().dtype(accumulation_type(type)));
+  const at::TensorOptions wide = image.options().dtype(accumulation_type(type));
+  const Tensor in = as_batch(image.is_cpu()                    ? image.to(wide).contiguous()
+                             : dtype_of(image) == DType::UInt8 ? image
+                                                               : image.to(type));
+  const Tensor between = new_output({in.size(0), in.size(2), in.size(1)}, wide);
+  const Tensor out = new_output(image.sym_sizes(), image.is_cpu() ? wide : wide.dtype(type));
   launcher([&](const auto& context) {
     run_pass(context, in, between, reach[0], reach[1], mean);
     run_pass(context, between, as_batch(out), reach[2], reach[3], mean);
   });
-  return out;
+  return out.to(type);
 }
 
 // An even window reaches one pixel further up and left, as OpenCV's does.

@@ -119,21 +119,13 @@ WindowPlan plan_windows(const Context& context, const WindowParams& p) {
   return plan;
 }
 
-// Calls body(plan, In{}, Out{}, std::integral_constant<int, kRun>{}). Between the two passes of a
-// filter the image is float32 or float64.
-template <class Context, class Body>
-void dispatch_windows(const Context& context, const WindowParams& p, const Body& body) {
-  const auto with = [&]<class In, class Out>(In in, Out out) {
-    const WindowPlan plan = plan_windows<In>(context, p);
-    if (p.size >= kLongRun) return body(plan, in, out, std::integral_constant<int, kLongRun>{});
-    if (p.size >= 4) return body(plan, in, out, std::integral_constant<int, 4>{});
-    body(plan, in, out, std::integral_constant<int, 1>{});
-  };
-  if (p.in.dtype == DType::Double) return with(double{}, double{});
-  if (p.in.dtype == DType::Float) {
-    return dispatch<Half, BFloat16, float>(p.out.dtype, [&](auto out) { with(float{}, out); });
-  }
-  dispatch<uint8_t, Half, BFloat16>(p.in.dtype, [&](auto in) { with(in, float{}); });
+// Calls body(plan, std::integral_constant<int, kRun>{}).
+template <class In, class Context, class Body>
+void dispatch_run(const Context& context, const WindowParams& p, const Body& body) {
+  const WindowPlan plan = plan_windows<In>(context, p);
+  if (p.size >= kLongRun) return body(plan, std::integral_constant<int, kLongRun>{});
+  if (p.size >= 4) return body(plan, std::integral_constant<int, 4>{});
+  body(plan, std::integral_constant<int, 1>{});
 }
 
 }  // namespace torch_ops

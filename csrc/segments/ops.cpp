@@ -48,7 +48,7 @@ void run_gather(const Tensor& values, const Lists& lists, const Tensor& out) {
   Launcher(out.device())([&](const auto& context) { gather(context, params); });
 }
 
-void check_data(const char* name, const Tensor& row_splits, const OptionalTensor& index,
+void check_data(const ListNames& names, const Tensor& row_splits, const OptionalTensor& index,
                 const Lists& lists) {
   Launcher launcher(row_splits.device());
   if (!launcher.can_wait()) return;
@@ -57,10 +57,11 @@ void check_data(const char* name, const Tensor& row_splits, const OptionalTensor
   faults = faults.cpu();
   const int64_t split = faults.const_data_ptr<int64_t>()[0];
   const int64_t edge = faults.const_data_ptr<int64_t>()[1];
-  TORCH_CHECK(split == kNoFault, name, " must start at 0, never fall, and end at ", lists.entries,
-              ", but ", name, "[", split, "] is ", row_splits[split].item<int64_t>());
-  TORCH_CHECK(edge == kNoFault, "index must be at least 0 and below the number of points, ",
-              lists.columns, ", but index[", edge, "] is ",
+  TORCH_CHECK(split == kNoFault, names.row_splits, " must start at 0, never fall, and end at ",
+              lists.entries, ", but ", names.row_splits, "[", split, "] is ",
+              row_splits[split].item<int64_t>());
+  TORCH_CHECK(edge == kNoFault, names.index, " must be at least 0 and below the number of ",
+              names.columns, ", ", lists.columns, ", but ", names.index, "[", edge, "] is ",
               index.value_or(Tensor())[edge].item<int64_t>());
 }
 
@@ -120,11 +121,12 @@ Tensor scatter_sum_op(const Tensor& values, const Tensor& index, c10::SymInt col
 }  // namespace
 
 void check_splits_data(const char* name, const Tensor& row_splits, int64_t entries) {
-  check_data(name, row_splits, std::nullopt, {row_splits_of(row_splits, entries), {}, 0});
+  check_data({name}, row_splits, std::nullopt, {row_splits_of(row_splits, entries), {}, 0});
 }
 
-void check_lists_data(const Tensor& index, const Tensor& row_splits, int64_t columns) {
-  check_data("row_splits", row_splits, index, lists_of(index, row_splits, columns));
+void check_lists_data(const Tensor& index, const Tensor& row_splits, int64_t columns,
+                      const ListNames& names) {
+  check_data(names, row_splits, index, lists_of(index, row_splits, columns));
 }
 
 InvertedLists invert_lists(const Tensor& index, const OptionalTensor& row_splits, int64_t columns) {

@@ -31,7 +31,13 @@ Tensor scatter_sum(const Tensor& values, const Tensor& index, c10::SymInt column
 
 // Raise on the first bad position. They wait for the GPU, and so do nothing during graph capture.
 void check_splits_data(const char* name, const Tensor& row_splits, int64_t entries);
-void check_lists_data(const Tensor& index, const Tensor& row_splits, int64_t columns);
+struct ListNames {
+  const char* row_splits = "row_splits";
+  const char* index = "index";
+  const char* columns = "points";
+};
+void check_lists_data(const Tensor& index, const Tensor& row_splits, int64_t columns,
+                      const ListNames& names = {});
 
 // See InvertParams. Without row_splits there is no index.
 struct InvertedLists {

@@ -1,6 +1,13 @@
 """The operators as layers."""
 
 from torch_ops.nn.continuous_conv import ContinuousConv, ContinuousConvTranspose
+from torch_ops.nn.csr_spmv import SparseLinear
 from torch_ops.nn.integral_image import BoxFilter, IntegralImage
 
-__all__ = ["BoxFilter", "ContinuousConv", "ContinuousConvTranspose", "IntegralImage"]
+__all__ = [
+    "BoxFilter",
+    "ContinuousConv",
+    "ContinuousConvTranspose",
+    "IntegralImage",
+    "SparseLinear",
+]

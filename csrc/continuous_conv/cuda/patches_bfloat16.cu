@@ -4,8 +4,7 @@
 // A block of two warps takes 64 cells and 64 channels of one row's patch, 64 edges at a time. Each
 // thread maps one edge and writes its eight weights into a row of zeros in shared memory, while the
 // features arrive there by cp.async. Then each warp multiplies for 32 of the cells.
-#include <cuda_pipeline.h>
-
+#include "common/async_copy.cuh"
 #include "common/cuda.cuh"
 #include "continuous_conv/cuda/patches_mma.h"
 #include "continuous_conv/edges.h"
@@ -47,8 +46,8 @@ __device__ void mma(float (&sum)[4], const Pack<uint32_t, 4>& a, const uint32_t*
 }
 
 // Eight lanes fetch the features of one edge. `column` is that of this thread's edge, or -1.
-__device__ void fetch_features(const PatchParams& p, bool packed, int32_t column, int first_channel,
-                               Matrix& features) {
+__device__ void fetch_packed(const PatchParams& p, int32_t column, int first_channel,
+                             Matrix& features) {
   const int channels = static_cast<int>(p.features.channels);
   const int chunk = lane_id() % kChunks;
   const int channel = first_channel + 8 * chunk;
@@ -56,19 +55,27 @@ __device__ void fetch_features(const PatchParams& p, bool packed, int32_t column
   for (int first = 0; first < kWarp; first += kWarp / kChunks) {
     const int owner = first + lane_id() / kChunks;
     const int32_t source = __shfl_sync(kAllLanes, column, owner);
-    const auto* from =
-        static_cast<const BFloat16*>(p.features.data) + int64_t{source} * channels + channel;
-    const int count = source < 0 ? 0 : channels - channel;
-    Chunk8& to = features.at(threadIdx.x - lane_id() + owner, chunk);
-    if (packed && count > 0) {
-      __pipeline_memcpy_async(&to, from, sizeof(Chunk8));
-    } else {
-      to = {};
-#pragma unroll 1
-      for (int c = 0; c < min(count, 8); ++c) to.at[c] = from[c];
-    }
+    const bool exists = source >= 0 && channel < channels;
+    const int64_t at = exists ? int64_t{source} * channels + channel : 0;
+    copy_async(&features.at(threadIdx.x - lane_id() + owner, chunk),
+               static_cast<const BFloat16*>(p.features.data) + at, exists);
   }
-  __pipeline_commit();
+}
+
+// Without aligned chunks, each thread fetches for its own edge.
+__device__ void fetch_singly(const PatchParams& p, int32_t column, int first_channel,
+                             Matrix& features) {
+  const int count = static_cast<int>(p.features.channels) - first_channel;
+  const auto* from =
+      static_cast<const BFloat16*>(p.features.data) + column * p.features.channels + first_channel;
+  for (int chunk = 0; chunk < min(kChunks, (count + 15) / 16 * 2); ++chunk) {
+    Chunk8 values{};
+#pragma unroll
+    for (int c = 0; c < 8; ++c) {
+      if (column >= 0 && 8 * chunk + c < count) values.at[c] = from[8 * chunk + c];
+    }
+    features.at(threadIdx.x, chunk) = values;
+  }
 }
 
 __device__ void scatter_weights(const Geometry& g, int64_t i, int64_t k, int first_cell,
@@ -147,11 +154,16 @@ __global__ void __launch_bounds__(kSide, 8)
   if (!row.valid) sums.at[0][0][0] = poison<float>();
   for (int64_t first = row.begin; first < row.end; first += kSide) {
     const int64_t k = first + threadIdx.x;
-    fetch_features(p, packed, k < row.end ? g.lists.column(k) : -1, first_channel, features);
+    const auto column = static_cast<int32_t>(k < row.end ? g.lists.column(k) : -1);
+    if (packed) {
+      fetch_packed(p, column, first_channel, features);
+    } else {
+      fetch_singly(p, column, first_channel, features);
+    }
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) weights.at(threadIdx.x, chunk) = {};
     if (k < row.end) scatter_weights(g, i, k, first_cell, weights);
-    __pipeline_wait_prior(0);
+    wait_for_copies();
     __syncthreads();
     sums.add(weights, features, static_cast<int>(lesser<int64_t>(kSide, row.end - first)),
              width - first_channel);

@@ -12,37 +12,34 @@ constexpr int64_t kTileColumns = 128;
 constexpr int kLanes = 4;
 using Lanes [[gnu::vector_size(kLanes * sizeof(double))]] = double;
 
-// With kFull the columns are adjacent in memory and all exist.
-template <class T, bool kFull>
-Lanes load_columns(const Images<const void*>& images, int64_t b, int64_t y, int64_t x) {
-  const T* first = images.at<const T>(b, y, x);
-  Lanes lanes{};
-  for (int l = 0; l < kLanes; ++l) {
-    if (kFull || x + l < images.width)
-      lanes[l] = widen(first[kFull ? l : l * images.column_stride]);
-  }
-  return lanes;
-}
-
-template <class In, class Out, int kRun, bool kFull>
+// Value is Lanes for kLanes columns, or double for one.
+template <class T, int kRun, class Value>
 void sum_columns(const WindowPlan& p, int64_t b, int64_t run, int64_t x) {
-  Lanes results[kLongRun];
-  sum_run<kRun, std::is_same_v<Out, double>>(
-      p, run, p.known_rows > 0 ? load_columns<double, kFull>(p.middles, b, run, x) : Lanes{},
-      [&](int64_t y) { return load_columns<In, kFull>(p.in, b, y, x); },
-      [&](int i, const Lanes& result) { results[i] = result; });
+  constexpr int kColumns = std::is_same_v<Value, Lanes> ? kLanes : 1;
+  const auto load = [](const auto* at) {
+    if constexpr (kColumns == 1) {
+      return double{at[0]};
+    } else {
+      return Lanes{at[0], at[1], at[2], at[3]};
+    }
+  };
+  const T* column = p.in.at<const T>(b, 0, x);
+  Pack<double, kColumns> results[kLongRun];
+  sum_run<kRun, std::is_same_v<T, double>>(
+      p, run, p.known_rows > 0 ? load(p.middles.at<const double>(b, run, x)) : Value{},
+      [&](int64_t y) { return load(column + y * p.in.row_stride); },
+      [&](int i, const Value& result) { memcpy(&results[i], &result, sizeof(Value)); });
 
   const int64_t top = p.out_row(run);
-  const int64_t end = lesser<int64_t>(kLongRun, p.out.height - top);
-  for (int l = 0; l < kLanes && x + l < p.out.width; ++l) {
-    Out* column = p.out.at<Out>(b, 0, x + l);
-    for (int64_t i = greater<int64_t>(0, -top); i < end; ++i) {
-      column[(top + i) * p.out.row_stride] = Out(static_cast<Acc<Out>>(results[i][l]));
-    }
+  const auto end = lesser<int64_t>(kLongRun, p.out.height - top);
+  for (int l = 0; l < kColumns; ++l) {
+    T* out = p.out.at<T>(b, 0, x + l);
+    for (auto i = greater<int64_t>(0, -top); i < end; ++i)
+      out[(top + i) * p.out.row_stride] = static_cast<T>(results[i].at[l]);
   }
 }
 
-template <class In, class Out, int kRun>
+template <class T, int kRun>
 void sum_tiles(const WindowPlan& plan) {
   const int64_t across = ceil_div(plan.in.width, kTileColumns);
   const int64_t down = ceil_div(plan.runs, kTileRuns);
@@ -55,14 +52,11 @@ void sum_tiles(const WindowPlan& plan) {
           const int64_t b = tile / across / down;
           const int64_t first_run = tile / across % down * kTileRuns;
           const int64_t left = tile % across * kTileColumns;
+          const int64_t right = lesser(left + kTileColumns, p.in.width);
           for (int64_t run = first_run; run < lesser(first_run + kTileRuns, p.runs); ++run) {
-            for (int64_t x = left; x < lesser(left + kTileColumns, p.in.width); x += kLanes) {
-              if (x + kLanes <= p.in.width && p.in.column_stride == 1) {
-                sum_columns<In, Out, kRun, true>(p, b, run, x);
-              } else {
-                sum_columns<In, Out, kRun, false>(p, b, run, x);
-              }
-            }
+            int64_t x = left;
+            for (; x + kLanes <= right; x += kLanes) sum_columns<T, kRun, Lanes>(p, b, run, x);
+            for (; x < right; ++x) sum_columns<T, kRun, double>(p, b, run, x);
           }
         }
       });
@@ -71,8 +65,10 @@ void sum_tiles(const WindowPlan& plan) {
 }  // namespace
 
 void sum_windows(const CpuContext& context, const WindowParams& p) {
-  dispatch_windows(context, p, []<class In, class Out>(const WindowPlan& plan, In, Out, auto run) {
-    sum_tiles<In, Out, decltype(run)::value>(plan);
+  dispatch<float, double>(p.in.dtype, [&]<class T>(T) {
+    dispatch_run<T>(context, p, [](const WindowPlan& plan, auto run) {
+      sum_tiles<T, decltype(run)::value>(plan);
+    });
   });
 }
 

@@ -61,20 +61,30 @@ struct SumColumn {
   }
 };
 
+template <class In, class Out>
+void sum_windows_as(const CudaContext& context, const WindowParams& params) {
+  dispatch_run<In>(context, params, [&](const WindowPlan& p, auto run) {
+    constexpr int kRun = decltype(run)::value;
+    if (p.out.row_stride != 1 || p.in.width < kWarp / 2 || p.runs < 2) {
+      return for_each(context, p.in.batch * p.runs * p.in.width, SumColumn<In, Out, kRun>{p});
+    }
+    const int64_t across = ceil_div(p.in.width, kWarp);
+    const int64_t down = ceil_div(p.runs, kWarps);
+    launch(context, transposing_kernel<In, Out, kRun>, {p.in.batch * down * across, kWarps * kWarp},
+           p, across, down);
+  });
+}
+
 }  // namespace
 
-void sum_windows(const CudaContext& context, const WindowParams& params) {
-  dispatch_windows(
-      context, params, [&]<class In, class Out>(const WindowPlan& p, In, Out, auto run) {
-        constexpr int kRun = decltype(run)::value;
-        if (p.out.row_stride != 1 || p.in.width < kWarp / 2 || p.runs < 2) {
-          return for_each(context, p.in.batch * p.runs * p.in.width, SumColumn<In, Out, kRun>{p});
-        }
-        const int64_t across = ceil_div(p.in.width, kWarp);
-        const int64_t down = ceil_div(p.runs, kWarps);
-        launch(context, transposing_kernel<In, Out, kRun>,
-               {p.in.batch * down * across, kWarps * kWarp}, p, across, down);
-      });
+void sum_windows(const CudaContext& context, const WindowParams& p) {
+  if (p.in.dtype == DType::Double) return sum_windows_as<double, double>(context, p);
+  if (p.in.dtype == DType::Float) {
+    return dispatch<Half, BFloat16, float>(
+        p.out.dtype, [&]<class Out>(Out) { sum_windows_as<float, Out>(context, p); });
+  }
+  dispatch<uint8_t, Half, BFloat16>(p.in.dtype,
+                                    [&]<class In>(In) { sum_windows_as<In, float>(context, p); });
 }
 
 }  // namespace torch_ops

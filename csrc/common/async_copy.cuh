@@ -1,0 +1,28 @@
+// Copies from global to shared memory that hold no register while they are in flight.
+#pragma once
+
+#include <cstdint>
+
+namespace torch_ops {
+
+// 16 aligned bytes, or zeros if not `wanted`. Before sm_80 the copy is an ordinary one.
+__device__ inline void copy_async(void* to, const void* from, bool wanted = true) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(to))),
+                 "l"(__cvta_generic_to_global(from)), "r"(wanted ? 16 : 0)
+               : "memory");
+#else
+  *static_cast<uint4*>(to) = wanted ? *static_cast<const uint4*>(from) : uint4{};
+#endif
+}
+
+// Waits for this thread's copies. A barrier then shows them to the others.
+__device__ inline void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+}  // namespace torch_ops
