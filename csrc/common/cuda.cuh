@@ -61,6 +61,7 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
+  int shared_percent = -1;  // for launch_dependent: how to split an SM's cache, as against L1
 };
 
 template <class... Params, class... Args>
@@ -80,6 +81,38 @@ int compiled_architecture(Kernel* kernel) {
   cudaFuncAttributes attributes;
   check_cuda(cudaFuncGetAttributes(&attributes, kernel));
   return attributes.ptxVersion;
+}
+
+// Like launch, but from sm_90 on the kernel may start while the one before it still runs. It has to
+// call wait_for_predecessor before it touches global memory.
+template <class... Params, class... Args>
+void launch_dependent(const CudaContext& context, void (*kernel)(Params...), Grid grid,
+                      const Args&... args) {
+  if (grid.blocks == 0 || grid.blocks > std::numeric_limits<int32_t>::max() ||
+      compiled_architecture(kernel) < 90)
+    return launch(context, kernel, grid, args...);
+  allow_shared_bytes(kernel, grid.shared_bytes);
+  cudaLaunchAttribute attributes[2] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
+                                       {.id = cudaLaunchAttributePreferredSharedMemoryCarveout}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.sharedMemCarveout = grid.shared_percent;
+  const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads),
+                                  grid.shared_bytes, context.stream,
+                                  attributes,        grid.shared_percent < 0 ? 1U : 2U};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, args...));
+}
+
+__device__ inline void wait_for_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+
+// Lets a dependent launch take its place on the GPU once every block has come this far.
+__device__ inline void start_dependents() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
 }
 
 // Calls a CUB algorithm twice, as they all want: to size its scratch memory, then to run.

@@ -77,6 +77,7 @@ struct Panels {
 struct Layout {
   const int32_t* cuts = nullptr;  // see merge_path.h
   Faults* faults = nullptr;       // clear
+  bool scattered = false;         // whether most entries read a line of x of their own
   Slices slices{};
   Panels panels{};
 };

@@ -16,14 +16,17 @@ TORCH_OPS_HD inline int64_t count_tiles(const RowSplits& m, int64_t items) {
 // The number of rows that end before an item. It never falls, even if the offsets are broken.
 TORCH_OPS_HD inline int64_t rows_before(const RowSplits& m, int64_t item) {
   if (item >= m.rows + m.entries) return m.rows;
+  // Three probes a step, since their loads overlap.
   int64_t low = 0;
   for (int64_t high = item > 0 ? m.rows : 0; low < high;) {
-    const int64_t middle = (low + high) / 2;
-    if (m.splits[middle + 1] < item - middle) {
-      low = middle + 1;
-    } else {
-      high = middle;
+    const int64_t step = ceil_div(high - low + 1, 4);
+    int64_t passed = 0;
+    for (int i = 1; i < 4; ++i) {
+      const int64_t row = lesser(low + i * step, high) - 1;
+      passed += (m.splits[row + 1] < item - row) & (low + i * step <= high);
     }
+    low += passed * step;
+    high = lesser(high, low + step - 1);
   }
   return low;
 }

@@ -18,6 +18,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3)
     panels_kernel(const __grid_constant__ Product p, Panels s, Acc<T>* sums) {
   extern __shared__ uint4 shared[];
   T* x = reinterpret_cast<T*>(shared);
+  start_dependents();
   const int panel = blockIdx.x % s.count;
   const auto rows = static_cast<int>(p.matrix.rows);
   const int step = gridDim.x / s.count * (kThreads / s.lanes);
@@ -72,6 +73,7 @@ template <class T>
 __global__ void add_panels_kernel(const __grid_constant__ Product p, int panels,
                                   const Acc<T>* sums) {
   const int64_t row = global_thread_id() / 8;
+  wait_for_predecessor();
   Acc<T> sum = 0;
 #pragma unroll 8
   for (int panel = lane_id() % 8; panel < (row < p.matrix.rows ? panels : 0); panel += 8)
@@ -107,16 +109,15 @@ __global__ void survey_kernel(Lists m, Panels s, int* loads, Survey* survey) {
 
 Panels plan_panels(const CudaContext& context, const Context& lasting, const Lists& m) {
   // The widest panel whose x fits as float64, so that a plan serves every type.
-  const int widest = lesser(knob("SP_WIDTH", 1 << 14), shared_bytes_limit() / 8) / 8 * 8;
+  const int widest = lesser(1 << 14, shared_bytes_limit() / 8) / 8 * 8;
   Panels s{.count = static_cast<int>(ceil_div(m.columns, widest))};
   s.width = static_cast<int>(ceil_div(m.columns, s.count * 8) * 8);
   const int64_t parts = m.rows * s.count;
   const int64_t mean = m.entries / parts;
   s.lanes = 4;
   while (s.lanes < kWarp && mean * 5 > s.lanes * kInFlight * 4) s.lanes *= 2;
-  s.lanes = knob("SP_LANES", s.lanes);
   // The parts have to be long enough to read whole lines, and many enough to fill the GPU.
-  if (mean < knob("SP_MEAN", 32) || m.rows * s.lanes < kThreads ||
+  if (mean < 32 || m.rows * s.lanes < kThreads ||
       parts * s.lanes < int64_t{kThreads} * context.multiprocessors || m.entries < 1 << 20)
     return {};
 
@@ -167,8 +168,8 @@ void multiply_panels(const CudaContext& context, const Product& p, const Panels&
     auto* sums = s.count > 1 ? context.scratch<Acc<T>>(s.count * p.matrix.rows) : nullptr;
     launch(context, panels_kernel<T>, {per_panel * s.count, kThreads, bytes}, p, s, sums);
     if (sums != nullptr)
-      launch(context, add_panels_kernel<T>, {ceil_div(p.matrix.rows * 8, 128), 128}, p, s.count,
-             sums);
+      launch_dependent(context, add_panels_kernel<T>, {ceil_div(p.matrix.rows * 8, 128), 128}, p,
+                       s.count, sums);
   });
 }
 

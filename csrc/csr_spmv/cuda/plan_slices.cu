@@ -10,10 +10,12 @@ namespace {
 
 using Slice = Slices::Slice;
 constexpr int kThreads = 256;
+constexpr int kSampled = 17;
 
 struct Survey {
-  int largest;  // entries in a slice
-  int widest;   // from a slice's lowest column to its highest
+  int largest;                // entries in a slice
+  int widest;                 // from a slice's lowest column to its highest
+  unsigned long long chunks;  // in every kSampled-th slice
 };
 
 // This lane's words of a slice, read from the CSR arrays.
@@ -36,8 +38,8 @@ struct Words {
   __device__ int count() const { return 1 + (end - begin + lanes - 1) / lanes; }
 
   __device__ uint32_t at(int w, int first_column) const {
-    if (w == 0) return begin - first_entry;
-    return w < count() ? m.index[begin + (w - 1) * lanes] - first_column : kNoColumn<uint32_t>;
+    if (w == 0) return begin - lane_id() % lanes - first_entry;
+    return w < count() ? m.index[begin + (w - 1) * lanes] - first_column : 0;
   }
 };
 
@@ -63,6 +65,7 @@ __global__ void survey_kernel(Lists m, Slices s, Slice* slices, unsigned* bucket
   const int chunks = (cg::reduce(this_warp(), count, cg::greater<int>()) + kWords - 1) / kWords;
   if (lane_id() > 0) return;
   slices[n] = {words.first_entry, low, static_cast<int32_t>(bucket), chunks};
+  if (n % kSampled == 0) atomicAdd(&survey->chunks, chunks);
   // Most of these would change nothing, and atomics on one address take turns.
   if (n < buckets[bucket]) atomicMin(&buckets[bucket], static_cast<unsigned>(n));
   if (words.entries > survey->largest) atomicMax(&survey->largest, words.entries);
@@ -96,9 +99,8 @@ __global__ void write_kernel(Lists m, Slices s, const Slice* surveyed, const int
   if (owners[n] != n || n == s.count) return;
   const Words words(m, s.lanes, n);
   for (int c = 0; c < slice.chunks; ++c) {
-    Chunk<Word> chunk;
-    for (int w = 0; w < kWords; ++w)
-      chunk.at[w] = static_cast<Word>(words.at(c * kWords + w, slice.first_column));
+    Chunk<Word> chunk{};
+    for (int w = 0; w < kWords; ++w) chunk.set(w, words.at(c * kWords + w, slice.first_column));
     static_cast<Chunk<Word>*>(
         const_cast<void*>(s.patterns))[int64_t{slice.pattern + c} * kWarp + lane_id()] = chunk;
   }
@@ -112,8 +114,7 @@ Slices plan_slices(const CudaContext& context, const Context& lasting, const Lis
   const auto slices_for = [&](int lanes) { return ceil_div(m.rows * lanes, kWarp); };
   while (s.lanes < kWarp &&
          m.entries >
-             m.rows * s.lanes *
-                 (slices_for(s.lanes) < 16 * context.multiprocessors ? 7 : knob("SP_STEPS", 31)))
+             m.rows * s.lanes * (slices_for(s.lanes) < 16 * context.multiprocessors ? 7 : 31))
     s.lanes *= 2;
   // With under one entry for each lane, the work would follow the rows and not the entries.
   if (m.entries < slices_for(s.lanes) * kWarp) return {};
@@ -129,8 +130,13 @@ Slices plan_slices(const CudaContext& context, const Context& lasting, const Lis
   launch(context, survey_kernel, grid, m, s, surveyed, buckets, mask, totals);
   const Survey survey = fetch(context, totals);
   if (survey.largest > kLargestSlice) return {};
+  // Every lane runs as long as its slice's longest, so uneven rows are better off as tiles. A small
+  // matrix still gains, from needing one launch.
+  const auto words = static_cast<int64_t>(survey.chunks) * kSampled * kWarp * kWords;
+  const bool is_small = m.entries < 1 << 20;
+  if (!is_small && 2 * words > 5 * (m.entries + int64_t{s.count} * kWarp)) return {};
   s.largest = survey.largest;
-  s.wide = survey.widest >= kNoColumn<uint16_t>;
+  s.wide = survey.widest > std::numeric_limits<uint16_t>::max();
 
   auto* owners = context.scratch<int>(s.count + 1);
   auto* starts = context.scratch<int>(s.count + 1);
@@ -141,8 +147,8 @@ Slices plan_slices(const CudaContext& context, const Context& lasting, const Lis
   });
   const int64_t bytes =
       fetch(context, starts + s.count) * int64_t{kWarp * kWords} * (s.wide ? 4 : 2);
-  // A small matrix gains from needing one launch. A large one has to move fewer bytes than in CSR.
-  if (bytes > 4 * (m.entries + m.rows) + knob("SP_SLACK", 4 << 20)) return {};
+  // It has to move fewer bytes than CSR does.
+  if (!is_small && bytes > 4 * (m.entries + m.rows)) return {};
 
   s.slices = lasting.scratch<Slice>(s.count + 1);
   s.patterns = lasting.allocate(bytes);

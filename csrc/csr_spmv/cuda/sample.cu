@@ -1,4 +1,5 @@
-// The values' gradient. A block takes a merge-path tile, and a group of lanes one of its entries.
+// The values' gradient. A block takes a merge-path tile, notes the row of each entry in shared
+// memory, and then deals out the entries.
 #include <bit>
 
 #include "csr_spmv/cuda/tiles.cuh"
@@ -7,70 +8,84 @@ namespace torch_ops {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kPerThread = kBlockItems / kThreads;
+constexpr int kCount = kBlockItems / kThreads;
 
-// A lane takes kPack adjacent columns at a time.
-template <class T, int kPack>
-__global__ void __launch_bounds__(kThreads)
+// Sets row_of[e] for the tile's entries, followed by the rows' bounds. Under broken offsets it is
+// any row of the tile.
+__device__ void find_rows(const Lists& m, const Tiles& tiles, const Tile& tile, int16_t* row_of) {
+  const TileRows<kThreads> rows{tile, row_of + tile.entries, static_cast<int>(threadIdx.x),
+                                tiles.faults};
+  rows.load(m);
+  block::fill(row_of, tile.entries, int16_t{0});
+  __syncthreads();
+  rows.for_each(0, [&](int r, int first, int end, int step, int) {
+    for (int e = first; e < end; e += step) row_of[e] = static_cast<int16_t>(r);
+  });
+  __syncthreads();
+}
+
+// With kPack = 0, k is 1 and a thread takes an entry. Otherwise `lanes` lanes do, kPack adjacent
+// columns at a time, and go through the entries that each of them loaded in turn.
+template <class T, class Index, int kPack>
+__global__ void __launch_bounds__(kThreads, kPack == 0 ? 6 : 3)
     sample_kernel(const __grid_constant__ Sampling p, Tiles tiles, int lanes) {
-  using Values = Pack<T, kPack>;
-  __shared__ uint16_t bounds[kBlockItems + 2];
+  __shared__ int16_t row_of[kBlockItems + 2];
   const int me = threadIdx.x;
   const Tile tile = tiles.at(p.matrix, blockIdx.x);
-  auto columns = tiles.load_columns<kPerThread>(p.matrix, tile, me, kThreads);
-  tiles.load_bounds(p.matrix, tile, me, kThreads, bounds);
-  __syncthreads();
-
-  int rows[kPerThread] = {};
-  for (int step = 1 << (31 - __clz(tile.rows | 1)); step > 0; step /= 2) {
+  const Entries<Index, kThreads, kCount> loaded(p.matrix.index.data, tile, me);
+  find_rows(p.matrix, tiles, tile, row_of);
+  const int rows_left = static_cast<int>(p.matrix.rows - tile.first_row);
+  const auto row = [&](int e) { return e < tile.entries ? row_of[e] : 0; };
+  int32_t columns[kCount];  // -1 if there is nothing to read
 #pragma unroll
-    for (int i = 0; i < kPerThread; ++i) {
-      if (rows[i] + step <= tile.rows && bounds[rows[i] + step] <= me + i * kThreads)
-        rows[i] += step;
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kPerThread; ++i) {
-    if (tile.first_row + rows[i] >= p.matrix.rows) columns.at[i] = -1;
+  for (int i = 0; i < kCount; ++i) {
+    const bool good = is_column(p.matrix, loaded.at[i]) && row(me + i * kThreads) < rows_left;
+    columns[i] = good ? static_cast<int32_t>(loaded.at[i]) : -1;
   }
 
-  // The group goes through the entries of each of its lanes in turn.
-  const int member = me & (lanes - 1);
-  Acc<T> results[kPerThread];
-  for (int owner = 0; owner < lanes; ++owner) {
-    const Values* by_row[kPerThread];
-    const Values* by_column[kPerThread];
-    Acc<T> sums[kPerThread] = {};
+  const T* by_row = static_cast<const T*>(p.by_row) + tile.first_row * p.k;
+  const T* by_column = static_cast<const T*>(p.by_column);
+  Acc<T> results[kCount];
+  if constexpr (kPack == 0) {
+    T a[kCount] = {};
+    T b[kCount] = {};
 #pragma unroll
-    for (int i = 0; i < kPerThread; ++i) {
-      const int64_t row = tile.first_row + __shfl_sync(kAllLanes, rows[i], owner, lanes);
-      const int64_t column = __shfl_sync(kAllLanes, columns.at[i], owner, lanes);
-      by_row[i] = static_cast<const Values*>(p.by_row) + row * (p.k / kPack);
-      by_column[i] =
-          column < 0 ? nullptr : static_cast<const Values*>(p.by_column) + column * (p.k / kPack);
+    for (int i = 0; i < kCount; ++i) {
+      if (columns[i] >= 0) a[i] = by_row[row(me + i * kThreads)], b[i] = by_column[columns[i]];
     }
-    for (int64_t c = member; c < p.k / kPack; c += lanes) {
+    __syncwarp();  // keeps the loads ahead of their uses
 #pragma unroll
-      for (int i = 0; i < kPerThread; ++i) {
-        const Values a = by_column[i] != nullptr ? by_row[i][c] : Values{};
-        const Values b = by_column[i] != nullptr ? by_column[i][c] : Values{};
+    for (int i = 0; i < kCount; ++i) results[i] = widen(a[i]) * widen(b[i]);
+  } else {
+    using Values = Pack<T, kPack>;
+    const int member = me & (lanes - 1);
 #pragma unroll
-        for (int l = 0; l < kPack; ++l) sums[i] += widen(a.at[l]) * widen(b.at[l]);
+    for (int i = 0; i < kCount; ++i) {
+#pragma unroll 4
+      for (int owner = 0; owner < lanes; ++owner) {
+        const int64_t column = __shfl_sync(kAllLanes, columns[i], owner, lanes);
+        const auto* a =
+            reinterpret_cast<const Values*>(by_row + row(me - member + owner + i * kThreads) * p.k);
+        const auto* b = reinterpret_cast<const Values*>(by_column + column * p.k);
+        Acc<T> sum = 0;
+#pragma unroll 2
+        for (int64_t c = member; c < (column < 0 ? 0 : p.k / kPack); c += lanes) {
+          const Values left = a[c];
+          const Values right = b[c];
+#pragma unroll
+          for (int l = 0; l < kPack; ++l) sum += widen(left.at[l]) * widen(right.at[l]);
+        }
+        for (int distance = 1; distance < lanes; distance *= 2)
+          sum += __shfl_xor_sync(kAllLanes, sum, distance);
+        if (member == owner) results[i] = sum;
       }
     }
-    for (int distance = 1; distance < lanes; distance *= 2) {
-#pragma unroll
-      for (auto& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-    }
-#pragma unroll
-    for (int i = 0; i < kPerThread; ++i) results[i] = member == owner ? sums[i] : results[i];
   }
+  T* out = static_cast<T*>(p.out) + tile.first_entry + me;
 #pragma unroll
-  for (int i = 0; i < kPerThread; ++i) {
-    const int e = me + i * kThreads;
-    if (e < tile.entries)
-      static_cast<T*>(p.out)[tile.first_entry + e] =
-          columns.at[i] < 0 ? poison<T>() : T(results[i]);
+  for (int i = 0; i < kCount; ++i) {
+    if (i * kThreads < tile.entries - me)
+      out[i * kThreads] = columns[i] < 0 ? poison<T>() : T(results[i]);
   }
 }
 
@@ -89,8 +104,12 @@ void sample(const CudaContext& context, const Sampling& p, const Layout& layout)
                         is_aligned<Pack<T, kPack>>(p.by_column);
     const auto lanes = static_cast<int>(
         std::bit_ceil<uint64_t>(lesser<int64_t>(p.k / (packed ? kPack : 1), packed ? 8 : kWarp)));
-    launch(context, packed ? sample_kernel<T, kPack> : sample_kernel<T, 1>, {tiles.count, kThreads},
-           p, tiles, lanes);
+    dispatch_index(p.matrix, [&]<class Index>(Index) {
+      const auto kernel = p.k == 1 ? sample_kernel<T, Index, 0>
+                          : packed ? sample_kernel<T, Index, kPack>
+                                   : sample_kernel<T, Index, 1>;
+      launch(context, kernel, {tiles.count, kThreads}, p, tiles, lanes);
+    });
     if (layout.cuts == nullptr)
       launch(context, poison_kernel<T>, {1, 1024}, tiles.faults, static_cast<T*>(p.out),
              p.matrix.entries);

@@ -4,9 +4,9 @@
 // shared memory, and then `lanes` lanes walk along each row. So the lanes of a load read the same
 // entry of neighbouring rows, whose x lies together.
 //
-// Each lane's part of the structure is a list of words: where it starts among the slice's values,
-// and then its columns, counted from the slice's lowest. Slices with the same lists share one copy,
-// so a regular matrix moves little more than its values.
+// Each lane's part of the structure is a list of words: where its row starts among the slice's
+// values, and then its columns, counted from the slice's lowest and padded with 0. Slices with the
+// same lists share one copy, so a regular matrix moves little more than its values.
 #include "common/async_copy.cuh"
 #include "csr_spmv/cuda/slices.cuh"
 
@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kWarps = 4;
 
-template <class T, class Word>
+template <class T, class Word, int kLanes>
 __global__ void __launch_bounds__(kWarps* kWarp)
     slices_kernel(const __grid_constant__ Product p, Slices s, int per_warp, int room) {
   using A = Acc<T>;
@@ -33,40 +33,59 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   int origin = __shfl_sync(kAllLanes, own.first_entry, 0);
   origin -= reinterpret_cast<uintptr_t>(values + origin) % 16 / sizeof(T);
   if (origin >= 0 && end + kVector <= p.matrix.entries) {
+#pragma unroll 1
     for (int e = origin + lane_id() * kVector; e < end; e += kWarp * kVector)
       copy_async(staged + (e - origin), values + e);
   } else {
+#pragma unroll 1
     for (int e = max(origin, 0) + lane_id(); e < end; e += kWarp) staged[e - origin] = values[e];
   }
 
   for (int n = 0; n < count; ++n) {
-    const T* x = static_cast<const T*>(p.x) + __shfl_sync(kAllLanes, own.first_column, n);
-    const auto* pattern = static_cast<const Chunk<Word>*>(s.patterns) +
-                          int64_t{__shfl_sync(kAllLanes, own.pattern, n)} * kWarp + lane_id();
+    const unsigned first_column = __shfl_sync(kAllLanes, own.first_column, n);
     const int chunks = __shfl_sync(kAllLanes, own.chunks, n);
-    Chunk<Word> words = pattern[0];
-    const T* mine =
-        staged + (__shfl_sync(kAllLanes, own.first_entry, n) - origin) + words.at[0] - s.lanes;
-    words.at[0] = kNoColumn<Word>;
+    const Chunk<Word>* pattern = static_cast<const Chunk<Word>*>(s.patterns) +
+                                 int64_t{__shfl_sync(kAllLanes, own.pattern, n)} * kWarp +
+                                 lane_id();
+    Chunk<Word> words = *pattern;
+    // A row ends where the next one starts.
+    const int start = __shfl_sync(kAllLanes, own.first_entry, n) + words[0];
+    const int next_row = __shfl_down_sync(kAllLanes, start, kLanes % kWarp);
+    const int next_slice = __shfl_sync(kAllLanes, own.first_entry, n + 1);
+    int e = start + lane_id() % kLanes - kLanes - origin;
+    const int stop = (lane_id() < kWarp - kLanes ? next_row : next_slice) - origin;
+
     A sum = 0;
-    for (int chunk = 1; chunk <= chunks; ++chunk) {
-      T gathered[kWords];
+    const auto add_chunk = [&](int first_word, bool is_last) {
+      T x[kWords];
 #pragma unroll
-      for (int w = 0; w < kWords; ++w)
-        gathered[w] = words.at[w] != kNoColumn<Word> ? x[words.at[w]] : T{};
-      const Chunk<Word> next = pattern[min(chunk, chunks - 1) * kWarp];
-      if (n == 0 && chunk == 1) wait_for_copies(), __syncwarp();
+      for (int w = first_word; w < kWords; ++w)
+        x[w] = static_cast<const T*>(p.x)[first_column + words[w]];
+      if (!is_last) words = *(pattern += kWarp);
+      if (first_word == 1 && n == 0) wait_for_copies(), __syncwarp();
 #pragma unroll
-      for (int w = 0; w < kWords; ++w, mine += s.lanes) {
-        if (words.at[w] != kNoColumn<Word>) sum += widen(*mine) * widen(gathered[w]);
+      for (int w = first_word; w < kWords; ++w) {
+        if (w * kLanes < stop - e) sum += widen(staged[e + w * kLanes]) * widen(x[w]);
       }
-      words = next;
-    }
-    for (int distance = 1; distance < s.lanes; distance *= 2)
+      e += kWords * kLanes;
+    };
+    add_chunk(1, chunks == 1);
+#pragma unroll 1
+    for (int left = chunks - 1; left > 0; --left) add_chunk(0, left == 1);
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2)
       sum += __shfl_xor_sync(kAllLanes, sum, distance);
-    const int64_t row = (int64_t{first + n} * kWarp + lane_id()) >> __popc(s.lanes - 1);
-    if ((lane_id() & (s.lanes - 1)) == 0 && row < p.matrix.rows) p.store<T>(row, sum);
+    const unsigned row = (first + n) * (kWarp / kLanes * 1U) + lane_id() / kLanes;
+    if (lane_id() % kLanes == 0 && row < p.matrix.rows) p.store<T>(row, sum);
   }
+}
+
+template <class T, class Word, int kLanes = kWarp>
+auto kernel_for(int lanes) {
+  if constexpr (kLanes > 1) {
+    if (lanes < kLanes) return kernel_for<T, Word, kLanes / 2>(lanes);
+  }
+  return slices_kernel<T, Word, kLanes>;
 }
 
 }  // namespace
@@ -74,11 +93,11 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 void multiply_slices(const CudaContext& context, const Product& p, const Slices& s) {
   dispatch_floats(p.dtype, [&]<class T>(T) {
     // Enough values in flight to keep memory busy, unless that would leave the GPU short of warps.
-    const int wanted = knob("SP_BYTES", 3072) / (s.largest * static_cast<int>(sizeof(T)));
+    const int wanted = 3072 / (s.largest * static_cast<int>(sizeof(T)));
     const int per_warp =
         greater(1, lesser(lesser(wanted, 8), s.count / (64 * context.multiprocessors)));
     const auto room = static_cast<int>(ceil_div(per_warp * s.largest, 8) * 8 + 16);
-    launch(context, s.wide ? slices_kernel<T, uint32_t> : slices_kernel<T, uint16_t>,
+    launch(context, s.wide ? kernel_for<T, uint32_t>(s.lanes) : kernel_for<T, uint16_t>(s.lanes),
            {ceil_div(s.count, per_warp * kWarps), kWarps * kWarp, kWarps * room * sizeof(T)}, p, s,
            per_warp, room);
   });

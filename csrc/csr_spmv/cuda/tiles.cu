@@ -9,8 +9,8 @@ namespace torch_ops {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kPerThread = kBlockItems / kThreads;
-constexpr int kWarpItems = kWarp * kPerThread;
+constexpr int kTeam = 128;  // of vector_kernel
+constexpr int kWarpItems = 256;
 
 // The sums of the rows that span tiles, for `slabs` slabs of `width` columns from `first_column`
 // on.
@@ -24,141 +24,131 @@ struct Parts {
 };
 
 __global__ void cut_kernel(RowSplits m, int items, int64_t tiles, int32_t* cuts, Faults* faults) {
+  start_dependents();
   const int64_t n = global_thread_id();
-  if (n == 0) *faults = {};
+  if (n == 0) *faults = {.offsets = m.splits[0] != 0 || m.splits[m.rows] != m.entries};
   if (n <= tiles) cuts[n] = static_cast<int32_t>(rows_before(m, n * items));
 }
 
-// Sums each row of a tile, and its tail. `across` adjacent lanes take the same entries, for
-// different columns of x. As many of those as there are threads for share a row; one that is still
-// too long for them is left to their whole warp.
-template <int kTeam, class Sums, class Add, class Store>
-__device__ void sum_rows(const Tile& tile, const uint16_t* bounds, int rank, int across,
-                         const Add& add, const Store& store) {
-  const int parts = tile.rows + 1;
-  int lanes = across;
-  while (lanes < kWarp && 2 * lanes * parts <= kTeam) lanes *= 2;
-  const auto sum = [&](int begin, int end, int together) {
-    const int step = together / across;
-    Sums sums{};
-#pragma unroll 4
-    for (int e = begin + (rank & (together - 1)) / across; e < end; e += step) add(e, sums);
-    for (int distance = across; distance < together; distance *= 2) {
-      for (auto& value : sums.at) value += __shfl_xor_sync(kAllLanes, value, distance);
-    }
-    return sums;
-  };
-  for (int first = rank / kWarp * kWarp / lanes; first < parts; first += kTeam / lanes) {
-    const int r = first + lane_id() / lanes;
-    const int begin = r < parts ? bounds[r] : 0;
-    const int end = r < parts ? bounds[r + 1] : 0;
-    const bool is_long = lanes < kWarp && (end - begin) * across > 32 * lanes;
-    Sums sums = sum(begin, is_long ? begin : end, lanes);
-    for (unsigned left = __ballot_sync(kAllLanes, is_long && (rank & (lanes - 1)) == 0); left != 0;
-         left &= left - 1) {
-      const int owner = __ffs(left) - 1;
-      const Sums whole =
-          sum(__shfl_sync(kAllLanes, begin, owner), __shfl_sync(kAllLanes, end, owner), kWarp);
-      if ((lane_id() & -lanes) == owner) sums = whole;
-    }
-    if (r < parts && (rank & (lanes - 1)) < across) store(r, sums);
-  }
-}
-
-template <class T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 4 : 6)
+template <class T, class Index>
+__global__ void __launch_bounds__(kTeam, sizeof(T) == 8 || sizeof(Index) == 8 ? 6 : 9)
     vector_kernel(const __grid_constant__ Product p, Tiles tiles, Parts<Acc<T>> parts) {
   using A = Acc<T>;
-  __shared__ A terms[kBlockItems];
-  __shared__ uint16_t bounds[kBlockItems + 2];
+  constexpr int kCount = kBlockItems / kTeam;
+  // The entries' terms and then the rows' bounds: together they are the tile's items.
+  __shared__ A terms[kBlockItems + 1];
   const int me = threadIdx.x;
+  wait_for_predecessor();
+  start_dependents();
   const Tile tile = tiles.at(p.matrix, blockIdx.x);
+  const Entries<Index, kTeam, kCount> columns(p.matrix.index.data, tile, me);
+  const Entries<T, kTeam, kCount> values(p.values, tile, me);
+  const TileRows<kTeam> rows{tile, reinterpret_cast<int16_t*>(terms + tile.entries), me,
+                             tiles.faults};
+  rows.load(p.matrix);
 
-  T values[kPerThread];
-  const T* first = static_cast<const T*>(p.values) + tile.first_entry + me;
+  T x[kCount];
+  bool good = true;
 #pragma unroll
-  for (int i = 0; i < kPerThread; ++i)
-    values[i] = me + i * kThreads < tile.entries ? load_once(first + i * kThreads) : T{};
-  const auto columns = tiles.load_columns<kPerThread>(p.matrix, tile, me, kThreads);
-  T x[kPerThread];
+  for (int i = 0; i < kCount; ++i) {
+    const bool inside = is_column(p.matrix, columns.at[i]);
+    x[i] = inside ? static_cast<const T*>(p.x)[static_cast<uint32_t>(columns.at[i])] : poison<T>();
+    good &= inside;
+  }
+  if (!good && me < tile.entries) tiles.faults->columns = 1;
 #pragma unroll
-  for (int i = 0; i < kPerThread; ++i)
-    x[i] = columns.at[i] >= 0 ? static_cast<const T*>(p.x)[columns.at[i]] : poison<T>();
-  tiles.load_bounds(p.matrix, tile, me, kThreads, bounds);
-#pragma unroll
-  for (int i = 0; i < kPerThread; ++i) terms[me + i * kThreads] = widen(values[i]) * widen(x[i]);
+  for (int i = 0; i < kCount; ++i) {
+    if (i * kTeam < tile.entries - me) terms[me + i * kTeam] = widen(values.at[i]) * widen(x[i]);
+  }
   __syncthreads();
 
-  sum_rows<kThreads, Pack<A, 1>>(
-      tile, bounds, me, 1, [&](int e, Pack<A, 1>& sum) { sum.at[0] += terms[e]; },
-      [&](int r, Pack<A, 1> sum) {
-        if (r == tile.rows) {
-          parts.tails[blockIdx.x] = sum.at[0];
-        } else if (r == 0 && tile.has_head(p.matrix)) {
-          parts.heads[blockIdx.x] = sum.at[0];
-        } else {
-          p.store<T>(tile.first_row + r, sum.at[0]);
-        }
-      });
+  rows.for_each(0, [&](int r, int first, int end, int step, int lanes) {
+    A sum = 0;
+#pragma unroll 2
+    for (int e = first; e < end; e += 2 * step)
+      sum += terms[e] + (e + step < end ? terms[e + step] : 0);
+    for (int distance = 1; distance < lanes; distance *= 2)
+      sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    if (r < 0 || (me & (lanes - 1)) != 0) return;
+    if (rows.is_tail(r) || rows.is_head(r)) {
+      (rows.is_tail(r) ? parts.tails : parts.heads)[blockIdx.x] = sum;
+    } else {
+      p.store<T>(tile.first_row + r, sum);
+    }
+  });
 }
 
 // A lane takes kPack adjacent columns of x.
-template <class T, int kPack>
+template <class T, class Index, int kPack>
 __global__ void __launch_bounds__(kThreads, 4)
     matrix_kernel(const __grid_constant__ Product p, Tiles tiles, Parts<Acc<T>> parts) {
   using A = Acc<T>;
-  using Sums = Pack<A, kPack>;
+  constexpr int kCount = kWarpItems / kWarp;
   struct alignas(2 * sizeof(A)) Entry {
     A value;
-    int32_t column;
+    int32_t column;  // -1 if it is bad
   };
-  __shared__ Entry all_entries[kThreads / kWarp][kWarpItems];
-  __shared__ uint16_t all_bounds[kThreads / kWarp][kWarpItems + 2];
-  Entry* entries = all_entries[threadIdx.x / kWarp];
-  uint16_t* bounds = all_bounds[threadIdx.x / kWarp];
+  __shared__ Entry of_warp[kThreads / kWarp][kWarpItems + 1];  // followed by the rows' bounds
+  Entry* entries = of_warp[threadIdx.x / kWarp];
   const int64_t n = global_thread_id() / kWarp;
-  const int64_t slab = n / tiles.count;
+  const int64_t slab = parts.slabs > 1 ? n / tiles.count : n >= tiles.count;
+  wait_for_predecessor();
   if (slab >= parts.slabs) return;
   const Tile tile = tiles.at(p.matrix, n - slab * tiles.count);
-
-  const auto columns = tiles.load_columns<kPerThread>(p.matrix, tile, lane_id(), kWarp);
+  const Entries<Index, kWarp, kCount> columns(p.matrix.index.data, tile, lane_id());
+  const Entries<T, kWarp, kCount> values(p.values, tile, lane_id());
+  const TileRows<kWarp> rows{tile, reinterpret_cast<int16_t*>(entries + tile.entries), lane_id(),
+                             tiles.faults};
+  rows.load(p.matrix);
 #pragma unroll
-  for (int i = 0; i < kPerThread; ++i) {
+  for (int i = 0; i < kCount; ++i) {
     const int e = lane_id() + i * kWarp;
-    const bool good = columns.at[i] >= 0;
-    entries[e] = {good ? widen(load_once(static_cast<const T*>(p.values) + tile.first_entry + e))
-                       : poison<A>(),
-                  columns.at[i]};
+    if (e >= tile.entries) break;
+    const bool good = is_column(p.matrix, columns.at[i]);
+    if (!good) tiles.faults->columns = 1;
+    entries[e] = good ? Entry{widen(values.at[i]), static_cast<int32_t>(columns.at[i])}
+                      : Entry{poison<A>(), -1};
   }
-  tiles.load_bounds(p.matrix, tile, lane_id(), kWarp, bounds);
   __syncwarp();
 
-  const int own = lane_id() * kPack & (parts.width - 1);
+  const int across = parts.width / kPack;
+  const int own = (lane_id() & (across - 1)) * kPack;
   const int64_t c = parts.first_column + slab * parts.width + own;
   const T* x = static_cast<const T*>(p.x) + c;
-  const auto add = [&](int e, Sums& sums) {
-    const Entry entry = entries[e];
-    Pack<T, kPack> row{};
-    if (entry.column >= 0 && c < p.k)
-      row = *reinterpret_cast<const Pack<T, kPack>*>(x + entry.column * p.k);
+  rows.for_each(__popc(across - 1), [&](int r, int first, int end, int step, int lanes) {
+    constexpr int kInFlight = 4;
+    Pack<A, kPack> sums{};
+    for (int e = first; e < (c < p.k ? end : 0); e += kInFlight * step) {
+      A factors[kInFlight];
+      Pack<T, kPack> gathered[kInFlight] = {};
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) sums.at[i] += entry.value * widen(row.at[i]);
-  };
-  sum_rows<kWarp, Sums>(
-      tile, bounds, lane_id(), parts.width / kPack, add, [&](int r, const Sums& sums) {
-        if (r == tile.rows || (r == 0 && tile.has_head(p.matrix))) {
-          *reinterpret_cast<Sums*>((r == tile.rows ? parts.tails : parts.heads) + n * parts.width +
-                                   own) = sums;
-        } else if (c < p.k) {
-          auto& out = *reinterpret_cast<Pack<T, kPack>*>(static_cast<T*>(p.y) +
-                                                         (tile.first_row + r) * p.k + c);
-          Pack<T, kPack> row{};
-          if (p.beta != 0) row = out;
+      for (int j = 0; j < kInFlight; ++j) {
+        const Entry entry = e + j * step < end ? entries[e + j * step] : Entry{0, -1};
+        factors[j] = entry.value;
+        if (entry.column >= 0)
+          gathered[j] = *reinterpret_cast<const Pack<T, kPack>*>(x + entry.column * p.k);
+      }
 #pragma unroll
-          for (int i = 0; i < kPack; ++i) row.at[i] = p.result(sums.at[i], row.at[i]);
-          out = row;
-        }
-      });
+      for (int at = 0; at < kInFlight * kPack; ++at)
+        sums.at[at % kPack] += factors[at / kPack] * widen(gathered[at / kPack].at[at % kPack]);
+    }
+    for (int distance = across; distance < lanes; distance *= 2) {
+      for (A& sum : sums.at) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    }
+    if (r < 0 || (lane_id() & (lanes - 1)) >= across) return;
+    if (rows.is_tail(r) || rows.is_head(r)) {
+      *reinterpret_cast<Pack<A, kPack>*>((rows.is_tail(r) ? parts.tails : parts.heads) +
+                                         n * parts.width + own) = sums;
+    } else if (c < p.k) {
+      auto& out =
+          *reinterpret_cast<Pack<T, kPack>*>(static_cast<T*>(p.y) + (tile.first_row + r) * p.k + c);
+      Pack<T, kPack> row{};
+      if (p.beta != 0) row = out;
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) row.at[i] = p.result(sums.at[i], row.at[i]);
+      out = row;
+    }
+  });
 }
 
 // A thread takes one column of one tile's head, and adds the tails before it in float64. The whole
@@ -178,6 +168,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t c = parts.first_column + slab * parts.width + own;
   const int64_t number = n - slab * tiles.count;
   const bool active = slab < parts.slabs;
+  wait_for_predecessor();
   const Tile tile(p.matrix, tiles.items, number, active ? tiles.cuts[number] : 0,
                   active ? tiles.cuts[number + 1] : 0);
   if (tiles.faults->offsets != 0) {
@@ -224,8 +215,9 @@ Parts<A> new_parts(const CudaContext& context, const Tiles& tiles, int64_t slabs
 template <class T>
 void join(const CudaContext& context, const Product& p, const Tiles& tiles,
           const Parts<Acc<T>>& parts) {
-  launch(context, join_kernel<T>,
-         {ceil_div(parts.slabs * tiles.count * parts.width, kThreads), kThreads}, p, tiles, parts);
+  launch_dependent(context, join_kernel<T>,
+                   {ceil_div(parts.slabs * tiles.count * parts.width, kThreads), kThreads}, p,
+                   tiles, parts);
 }
 
 template <class T, int kPack>
@@ -236,8 +228,11 @@ void multiply_slabs(const CudaContext& context, const Product& p, const Tiles& t
   auto parts = new_parts<Acc<T>>(context, tiles, at_once, width);
   for (; parts.first_column < p.k; parts.first_column += at_once * width) {
     parts.slabs = lesser(at_once, ceil_div(p.k - parts.first_column, width));
-    launch(context, matrix_kernel<T, kPack>,
-           {ceil_div(parts.slabs * tiles.count * kWarp, kThreads), kThreads}, p, tiles, parts);
+    dispatch_index(p.matrix, [&]<class Index>(Index) {
+      launch_dependent(context, matrix_kernel<T, Index, kPack>,
+                       {ceil_div(parts.slabs * tiles.count * kWarp, kThreads), kThreads}, p, tiles,
+                       parts);
+    });
     join<T>(context, p, tiles, parts);
   }
 }
@@ -254,9 +249,14 @@ const Faults* multiply_vector(const CudaContext& context, const Product& p, cons
   const Tiles tiles(context, p.matrix, kBlockItems, layout);
   dispatch_floats(p.dtype, [&]<class T>(T) {
     const auto parts = new_parts<Acc<T>>(context, tiles, 1, 1);
-    if (int c = knob("SP_CARVE", -1); true)
-      cudaFuncSetAttribute(vector_kernel<T>, cudaFuncAttributePreferredSharedMemoryCarveout, c);
-    launch(context, vector_kernel<T>, {tiles.count, kThreads}, p, tiles, parts);
+    dispatch_index(p.matrix, [&]<class Index>(Index) {
+      // L1 holds the gathers in flight and the popular part of x, so scattered columns do better
+      // with fewer blocks and more of it.
+      const int shared_percent =
+          !layout.scattered ? -1 : knob("SP_CARVE", sizeof(T) == 8 ? 28 : 14);
+      launch_dependent(context, vector_kernel<T, Index>, {tiles.count, kTeam, 0, shared_percent}, p,
+                       tiles, parts);
+    });
     join<T>(context, p, tiles, parts);
   });
   return tiles.faults;

@@ -78,8 +78,35 @@ __global__ void reduce_rows_kernel(Reducer<T, A> reducer, const A* partials, int
   if (active && offset == 0) reducer.store(i, row, c, total);
 }
 
+// Single values by an index. A thread takes several, since one load at a time leaves memory idle.
+constexpr int kPerThread = 8;
+
+template <class T>
+__global__ void gather_values_kernel(GatherParams p) {
+  const int64_t first = block::id() * (kThreads * kPerThread) + threadIdx.x;
+  const int64_t own = p.lists.entries - first;
+  int64_t sources[kPerThread];
+  T values[kPerThread];
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i)
+    sources[i] = i * kThreads < own ? p.lists.index[first + i * kThreads] : -1;
+  __syncwarp();  // keeps the loads ahead of their uses
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i)
+    values[i] = 0 <= sources[i] && sources[i] < p.lists.columns
+                    ? static_cast<const T*>(p.values)[sources[i]]
+                    : poison<T>();
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i) {
+    if (i * kThreads < own) static_cast<T*>(p.out)[first + i * kThreads] = values[i];
+  }
+}
+
 template <class T>
 void gather_as(const CudaContext& context, const GatherParams& p) {
+  if (p.channels == 1 && p.lists.index.data != nullptr)
+    return launch(context, gather_values_kernel<T>,
+                  {ceil_div(p.lists.entries, kThreads * kPerThread), kThreads}, p);
   for_each(context, p.lists.entries * p.channels, [p] __device__(int64_t at) {
     const int64_t k = p.channels == 1 ? at : at / p.channels;
     const int64_t source = p.lists.index.data != nullptr ? p.lists.column(k) : p.lists.row_of(k);
