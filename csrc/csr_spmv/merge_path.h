@@ -31,6 +31,11 @@ TORCH_OPS_HD inline int64_t rows_before(const RowSplits& m, int64_t item) {
   return low;
 }
 
+// The tile in which a row begins.
+TORCH_OPS_HD inline int64_t first_tile(const RowSplits& m, int64_t row, int64_t items) {
+  return (m.splits[row] + row) / items;
+}
+
 struct Tile {
   int64_t first_row;
   int64_t first_entry;
@@ -47,18 +52,7 @@ struct Tile {
       rows = static_cast<int>(end_row - begin_row), entries = static_cast<int>(end - first_entry);
   }
 
-  // Where row r < rows ends among the tile's entries, or -1 if its offsets are broken. Between them
-  // the tiles check every offset.
-  TORCH_OPS_HD int end_of(const RowSplits& m, int r) const {
-    const Row row = m.row(first_row + r);
-    const auto end = static_cast<uint64_t>(row.end - first_entry);
-    return row.valid && end <= static_cast<uint64_t>(entries) ? static_cast<int>(end) : -1;
-  }
-
-  // The tile in which the first row that ends here began. If that is this one, it has no head.
-  TORCH_OPS_HD int64_t first_tile(const RowSplits& m, int64_t items) const {
-    return (m.splits[first_row] + first_row) / items;
-  }
+  // Whether the first row that ends here began in an earlier tile.
   TORCH_OPS_HD bool has_head(const RowSplits& m) const {
     return rows > 0 && m.splits[first_row] < first_entry;
   }

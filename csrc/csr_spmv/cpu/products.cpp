@@ -1,82 +1,72 @@
-// A thread takes whole tiles. Their size is fixed, so results do not depend on the number of
-// threads.
-#include <algorithm>
-#include <atomic>
-
-#include "common/cpu.h"
-#include "csr_spmv/merge_path.h"
+#include "csr_spmv/cpu/tiles.h"
 
 namespace torch_ops {
 namespace {
 
-constexpr int64_t kItems = 1 << 13;
-constexpr int64_t kRun = 256;  // entries that are summed apart, so that a long row keeps its digits
+constexpr int kRun = 256;  // entries that are summed apart, so that a long row keeps its digits
 constexpr int kLanes = 8;
 
-void raise_flag(int32_t& flag) {
-  std::atomic_ref(flag).store(1, std::memory_order_relaxed);
-}
-
-// Calls body(number, tile, r, begin, end) for each row r that ends in each tile, and for its tail.
-template <class Body>
-void for_each_part(const Lists& matrix, Faults& faults, const Body& body) {
-  parallel_for(count_tiles(matrix, kItems), 1, [&](int64_t first, int64_t last) {
-    const Lists m = matrix;
-    const Body own = body;  // no store can alias a local copy
-    for (int64_t n = first; n < last; ++n) {
-      const Tile tile(m, kItems, n, rows_before(m, n * kItems), rows_before(m, (n + 1) * kItems));
-      // The ends must rise from one tile to the next as well as within each.
-      const int64_t stop = tile.first_entry + tile.entries;
-      int64_t begin = tile.first_entry;
-      bool good = tile.valid && (tile.rows == 0 ||
-                                 (tile.end_of(m, 0) >= 0 && tile.end_of(m, tile.rows - 1) >= 0));
-      for (int r = 0; good && r <= tile.rows; ++r) {
-        const int64_t end = r < tile.rows ? m.splits[tile.first_row + r + 1] : stop;
-        good = begin <= end && end <= stop;
-        if (good) own(n, tile, r, begin, end);
-        begin = end;
-      }
-      if (!good) raise_flag(faults.offsets);
-    }
-  });
-}
-
-template <class T, class Index>
-struct Rows {
+template <class T>
+struct Operands {
   using A = Acc<T>;
-  const Index* index;
+  const int32_t* columns;
   const T* values;
   const T* x;
-  uint64_t columns;
   int64_t k;
-  Faults* faults;
 
-  bool is_column(Index j) const {
-    if (static_cast<uint64_t>(j) < columns) [[likely]]
-      return true;
-    raise_flag(faults->columns);
-    return false;
+  // Columns are a whole tile ahead, since they are read first for their check.
+  void fetch_ahead(int64_t e) const {
+    __builtin_prefetch(columns + e + kItems);
+    __builtin_prefetch(values + e + 512);
   }
 
-  A term(int64_t e) const {
-    return is_column(index[e]) ? widen(values[e]) * widen(x[index[e]]) : poison<A>();
-  }
-
-  // Four sums, so that no addition waits for the one before. Gather instructions are no faster.
+  // For k = 1 and good columns. SIMD lanes take adjacent entries; gather instructions are no faster
+  // than filling them one by one.
   A short_dot(int64_t e, int64_t end) const {
-    A a = 0, b = 0, c = 0, d = 0;
-    for (; e + 4 <= end; e += 4) a += term(e), b += term(e + 1), c += term(e + 2), d += term(e + 3);
-    for (; e < end; ++e) a += term(e);
-    return (a + b) + (c + d);
+    constexpr int kVector = 16 / sizeof(A);
+    using Lanes [[gnu::vector_size(16)]] = A;
+    const auto terms = [&](int64_t first) {
+      Lanes left;
+      Lanes right;
+      for (int l = 0; l < kVector; ++l) left[l] = widen(values[first + l]);
+      for (int l = 0; l < kVector; l += 2) {
+        uint64_t pair = 0;  // one load for two
+        memcpy(&pair, columns + first + l, sizeof(pair));
+        right[l] = widen(x[static_cast<uint32_t>(pair)]), right[l + 1] = widen(x[pair >> 32]);
+      }
+      return left * right;
+    };
+    A sum = 0;
+    fetch_ahead(e);
+    if (end - e >= 2 * kVector) {
+      Lanes a{};
+      Lanes b{};
+      for (; e + 2 * kVector <= end; e += 2 * kVector) {
+        fetch_ahead(e + 2 * kVector);
+        a += terms(e), b += terms(e + kVector);
+      }
+      a += b;
+      if constexpr (kVector == 4) a += Lanes{a[2], a[3], a[0], a[1]};
+      sum = a[0] + a[1];
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < 2 * kVector - 1; ++i) {
+      if (i >= end - e) break;
+      sum += widen(values[e + i]) * widen(x[columns[e + i]]);
+    }
+    return sum;
   }
 
   A dot(int64_t e, int64_t end) const {
+    if (end - e <= kRun) [[likely]]
+      return short_dot(e, end);
     A sum = 0;
-    for (; end - e > kRun; e += kRun) sum += short_dot(e, e + kRun);
-    return sum + short_dot(e, end);
+    for (; e < end; e += kRun) sum += short_dot(e, std::min(e + kRun, end));
+    return sum;
   }
 
-  // kWidth columns of x from `first` on, summed in registers.
+  // Columns of x from `first` on, kWidth at a time, while there are that many. SIMD lanes take
+  // adjacent ones.
   template <int kWidth, class Emit>
   void combine(int64_t begin, int64_t end, int64_t& first, const Emit& emit) const {
     constexpr int kVector = lesser<int>(kWidth, 32 / sizeof(A));
@@ -86,11 +76,11 @@ struct Rows {
       for (int64_t from = begin; from < end; from += kRun) {
         Lanes run[kWidth / kVector] = {};
         for (int64_t e = from; e < std::min(end, from + kRun); ++e) {
-          if (!is_column(index[e])) {
+          if (columns[e] < 0) [[unlikely]] {
             for (Lanes& sum : run) sum += poison<A>();
             continue;
           }
-          const T* row = x + index[e] * k + first;
+          const T* row = x + columns[e] * k + first;
           for (int v = 0; v < kWidth / kVector; ++v) {
             Lanes lanes;
             for (int l = 0; l < kVector; ++l) lanes[l] = widen(row[v * kVector + l]);
@@ -104,79 +94,54 @@ struct Rows {
   }
 };
 
-template <class T, class Index>
-void multiply_as(const CpuContext& context, const Product& p, Faults& faults) {
+template <class T>
+Faults multiply_as(const CpuContext& context, const Product& p) {
   using A = Acc<T>;
   const Lists& m = p.matrix;
   const int64_t tiles = count_tiles(m, kItems);
   A* heads = context.scratch<A>(tiles * p.k);
   A* tails = context.scratch<A>(tiles * p.k);
-  const Rows<T, Index> rows{static_cast<const Index*>(m.index.data),
-                            static_cast<const T*>(p.values),
-                            static_cast<const T*>(p.x),
-                            static_cast<uint64_t>(m.columns),
-                            p.k,
-                            &faults};
-  const auto part_of = [=](int64_t n, const Tile& tile, int r) -> A* {
-    return r == tile.rows                      ? tails + n * p.k
-           : r == 0 && tile.has_head(p.matrix) ? heads + n * p.k
-                                               : nullptr;
-  };
-  if (p.k == 1) {
-    for_each_part(m, faults, [=](int64_t n, const Tile& tile, int r, int64_t begin, int64_t end) {
-      const A sum = rows.dot(begin, end);
-      if (A* part = part_of(n, tile, r)) {
-        *part = sum;
-      } else {
-        p.store<T>(tile.first_row + r, sum);
-      }
-    });
-  } else {
-    for_each_part(m, faults, [=](int64_t n, const Tile& tile, int r, int64_t begin, int64_t end) {
-      A* part = part_of(n, tile, r);
-      const auto emit = [&](int64_t c, A sum) {
-        if (part == nullptr) return p.store<T>((tile.first_row + r) * p.k + c, sum);
-        part[c] = sum;
-      };
+  auto* joined_rows = context.scratch<int64_t>(tiles);  // -1 for a tile without a head
+  const Faults faults = for_each_tile(m, [=](const CheckedTile& tile) {
+    const Operands<T> operands{tile.columns, static_cast<const T*>(p.values) + tile.first_entry,
+                               static_cast<const T*>(p.x), p.k};
+    const bool is_simple = p.k == 1 && tile.all_columns_good;
+    const auto sum_row = [&](int64_t r, const auto& emit) {
+      if (is_simple) return emit(0, operands.dot(tile.bounds[r], tile.bounds[r + 1]));
       int64_t first = 0;
-      rows.template combine<4 * kLanes>(begin, end, first, emit);
-      rows.template combine<kLanes>(begin, end, first, emit);
-      rows.template combine<2>(begin, end, first, emit);
-      rows.template combine<1>(begin, end, first, emit);
-    });
-  }
-  if (faults.offsets != 0)
-    return static_cast<void>(std::fill_n(static_cast<T*>(p.y), m.rows * p.k, poison<T>()));
-
-  parallel_for(tiles, 256, [&](int64_t first, int64_t last) {
-    for (int64_t n = first; n < last; ++n) {
-      const Tile tile(m, kItems, n, rows_before(m, n * kItems), rows_before(m, (n + 1) * kItems));
-      for (int64_t c = 0; c < p.k && tile.has_head(m); ++c) {
-        double sum = heads[n * p.k + c];
-        for (int64_t t = tile.first_tile(m, kItems); t < n; ++t) sum += tails[t * p.k + c];
-        p.store<T>(tile.first_row * p.k + c, static_cast<A>(sum));
+      operands.template combine<4 * kLanes>(tile.bounds[r], tile.bounds[r + 1], first, emit);
+      operands.template combine<kLanes>(tile.bounds[r], tile.bounds[r + 1], first, emit);
+      operands.template combine<2>(tile.bounds[r], tile.bounds[r + 1], first, emit);
+      operands.template combine<1>(tile.bounds[r], tile.bounds[r + 1], first, emit);
+    };
+    const bool has_head = tile.has_head(p.matrix);
+    joined_rows[tile.number] = has_head ? tile.first_row : -1;
+    for (int64_t r = 0; r <= tile.rows; ++r) {
+      A* part = r == tile.rows ? tails : r == 0 && has_head ? heads : nullptr;
+      if (part == nullptr && is_simple && p.alpha == 1 && p.beta == 0) {
+        T* y = static_cast<T*>(p.y) + tile.first_row;
+        const int32_t* bounds = tile.bounds;
+        for (const int64_t rows = tile.rows; r < rows; ++r)
+          y[r] = T(operands.dot(bounds[r], bounds[r + 1]));
+        part = tails;
       }
+      sum_row(r, [&](int64_t c, A sum) {
+        if (part == nullptr) return p.store<T>((tile.first_row + r) * p.k + c, sum);
+        part[tile.number * p.k + c] = sum;
+      });
     }
   });
-}
 
-template <class T>
-Acc<T> dense_dot(const T* a, const T* b, int64_t k) {
-  using Lanes [[gnu::vector_size(kLanes * sizeof(Acc<T>))]] = Acc<T>;
-  Acc<T> sum = 0;
-  int64_t c = 0;
-  if (k >= kLanes) {
-    Lanes sums{};
-    for (; c + kLanes <= k; c += kLanes) {
-      Lanes left;
-      Lanes right;
-      for (int l = 0; l < kLanes; ++l) left[l] = widen(a[c + l]), right[l] = widen(b[c + l]);
-      sums += left * right;
+  if (faults.offsets != 0) std::fill_n(static_cast<T*>(p.y), m.rows * p.k, poison<T>());
+  for (int64_t n = 0; n < tiles && faults.offsets == 0; ++n) {
+    const int64_t row = joined_rows[n];
+    for (int64_t c = 0; c < p.k && row >= 0; ++c) {
+      double sum = heads[n * p.k + c];
+      for (int64_t t = first_tile(m, row, kItems); t < n; ++t) sum += tails[t * p.k + c];
+      p.store<T>(row * p.k + c, static_cast<A>(sum));
     }
-    for (int l = 0; l < kLanes; ++l) sum += sums[l];
   }
-  for (; c < k; ++c) sum += widen(a[c]) * widen(b[c]);
-  return sum;
+  return faults;
 }
 
 }  // namespace
@@ -187,30 +152,9 @@ Layout plan_layout(const CpuContext& /*context*/, const Context& /*lasting*/,
 }
 
 const Faults* multiply(const CpuContext& context, const Product& p, const Layout& /*layout*/) {
-  Faults& faults = *context.scratch<Faults>(1) = {};
-  dispatch_floats(p.dtype, [&]<class T>(T) {
-    if (p.matrix.index.wide) return multiply_as<T, int64_t>(context, p, faults);
-    multiply_as<T, int32_t>(context, p, faults);
-  });
-  return &faults;
-}
-
-void sample(const CpuContext& /*context*/, const Sampling& p, const Layout& /*layout*/) {
-  dispatch_floats(p.dtype, [&]<class T>(T) {
-    T* out = static_cast<T*>(p.out);
-    Faults faults{.offsets = p.matrix.rows == 0, .columns = 0};
-    for_each_part(
-        p.matrix, faults, [=](int64_t /*n*/, const Tile& tile, int r, int64_t begin, int64_t end) {
-          if (tile.first_row + r == p.matrix.rows) return;
-          const T* row = static_cast<const T*>(p.by_row) + (tile.first_row + r) * p.k;
-          for (int64_t e = begin; e < end; ++e) {
-            const int64_t j = p.matrix.column(e);
-            out[e] = j < 0 ? poison<T>()
-                           : T(dense_dot(row, static_cast<const T*>(p.by_column) + j * p.k, p.k));
-          }
-        });
-    if (faults.offsets != 0) std::fill_n(out, p.matrix.entries, poison<T>());
-  });
+  auto* faults = context.scratch<Faults>(1);
+  dispatch_floats(p.dtype, [&]<class T>(T) { *faults = multiply_as<T>(context, p); });
+  return faults;
 }
 
 }  // namespace torch_ops

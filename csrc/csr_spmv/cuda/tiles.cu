@@ -177,8 +177,9 @@ __global__ void __launch_bounds__(kThreads)
     return;
   }
 
-  const int64_t span =
-      active && tile.has_head(p.matrix) ? number - tile.first_tile(p.matrix, tiles.items) : 0;
+  const int64_t span = active && tile.has_head(p.matrix)
+                           ? number - first_tile(p.matrix, tile.first_row, tiles.items)
+                           : 0;
   const auto sum_tails = [&](int64_t last, int64_t from, int64_t count, int step) {
     double sum = 0;
 #pragma unroll 8

@@ -88,7 +88,7 @@ struct TileRows {
           const bool inside = offsets[i] - first_entry <= tile.entries;
           good &= inside || r == 0;
           if (r <= tile.rows)
-            bounds[r] = static_cast<int16_t>(inside ? offsets[i] - first_entry : -1);
+            bounds[r] = inside ? static_cast<int16_t>(offsets[i] - first_entry) : -1;
         }
       }
       if (!good) faults->offsets = 1;

@@ -1,0 +1,44 @@
+#include "csr_spmv/cpu/tiles.h"
+
+namespace torch_ops {
+namespace {
+
+template <class T>
+Acc<T> dot(const T* a, const T* b, int64_t k) {
+  constexpr int kLanes = 8;
+  using Lanes [[gnu::vector_size(kLanes * sizeof(Acc<T>))]] = Acc<T>;
+  if (k == 1) return widen(*a) * widen(*b);
+  Lanes sums{};
+  int64_t c = 0;
+  for (; c + kLanes <= k; c += kLanes) {
+    Lanes left;
+    Lanes right;
+    for (int l = 0; l < kLanes; ++l) left[l] = widen(a[c + l]), right[l] = widen(b[c + l]);
+    sums += left * right;
+  }
+  Acc<T> sum = 0;
+  for (int l = 0; l < kLanes; l += 2) sum += sums[l] + sums[l + 1];
+  for (; c < k; ++c) sum += widen(a[c]) * widen(b[c]);
+  return sum;
+}
+
+}  // namespace
+
+void sample(const CpuContext& /*context*/, const Sampling& p, const Layout& /*layout*/) {
+  dispatch_floats(p.dtype, [&]<class T>(T) {
+    T* out = static_cast<T*>(p.out);
+    const Faults faults = for_each_tile(p.matrix, [=](const CheckedTile& tile) {
+      for (int r = 0; r <= tile.rows && tile.first_row + r < p.matrix.rows; ++r) {
+        const T* row = static_cast<const T*>(p.by_row) + (tile.first_row + r) * p.k;
+        for (int e = tile.bounds[r]; e < tile.bounds[r + 1]; ++e) {
+          const int64_t j = tile.columns[e];
+          out[tile.first_entry + e] =
+              j < 0 ? poison<T>() : T(dot(row, static_cast<const T*>(p.by_column) + j * p.k, p.k));
+        }
+      }
+    });
+    if (faults.offsets != 0) std::fill_n(out, p.matrix.entries, poison<T>());
+  });
+}
+
+}  // namespace torch_ops
