@@ -188,6 +188,14 @@ def test_filter_shapes(filters, dtype, device):
     assert_right(arguments, device, dtype, OPERANDS)
 
 
+@pytest.mark.parametrize("channels", [5, 64, 104])
+def test_bfloat16_with_few_outputs(channels, device):
+    arguments = placed(
+        problem(rows=(0, 1, 45, 200), filters=(5, 4, 4, channels, 3)), device, torch.bfloat16
+    )
+    assert_matches(ours(**arguments), references.continuous_conv(**arguments))
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_random_problems(seed, device):
     rng = random.Random(seed)

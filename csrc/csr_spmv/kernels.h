@@ -73,11 +73,14 @@ struct Panels {
   int lanes;  // to a row's part in a panel
 };
 
+// Whether most entries read a line of x of their own, and whether those lines can stay in L1.
+enum class Scatter { None, Near, Far };
+
 // What a device works out once from a checked structure. The CPU needs nothing.
 struct Layout {
   const int32_t* cuts = nullptr;  // see merge_path.h
   Faults* faults = nullptr;       // clear
-  bool scattered = false;         // whether most entries read a line of x of their own
+  Scatter scatter = Scatter::None;
   Slices slices{};
   Panels panels{};
 };

@@ -1,16 +1,9 @@
 // The CUDA kernels among which a Layout chooses.
 #pragma once
 
-#include <cstdlib>
-
 #include "csr_spmv/kernels.h"
 
 namespace torch_ops {
-
-inline int knob(const char* name, int value) {
-  const char* text = getenv(name);
-  return text ? atoi(text) : value;
-}
 
 // The items in the tile of a block, for k = 1 and for sampling.
 constexpr int kBlockItems = 2048;

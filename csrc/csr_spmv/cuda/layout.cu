@@ -8,12 +8,19 @@ namespace {
 
 constexpr int kSamples = 1024;
 
-// Counts the sampled entries whose column is far from the one before.
-__global__ void sample_jumps_kernel(Lists m, int* jumps) {
+// Judges the scatter by how far a sample of the columns lie from the one before.
+__global__ void scatter_kernel(Lists m, Scatter* scatter) {
   const int64_t e = 1 + block::thread_id() * (m.entries - 1) / kSamples;
-  const int count = block::reduce(llabs(m.index[e] - m.index[e - 1]) >= 256 ? 1 : 0,
-                                  [](int a, int b) { return a + b; });
-  if (block::thread_id() == 0) *jumps = count;
+  const int64_t jump = llabs(m.index[e] - m.index[e - 1]);
+  const auto count = [](bool counts) {
+    return block::reduce(int{counts}, [](int a, int b) { return a + b; });
+  };
+  const int past_a_line = count(jump >= 256);
+  const int past_l1 = count(jump >= 1 << 14);
+  if (block::thread_id() > 0) return;
+  *scatter = past_l1 > kSamples * 3 / 4   ? Scatter::Far
+             : past_a_line > kSamples / 2 ? Scatter::Near
+                                          : Scatter::None;
 }
 
 }  // namespace
@@ -27,10 +34,9 @@ Layout plan_layout(const CudaContext& context, const Context& lasting, const Lis
     if (layout.panels.starts == nullptr) layout.slices = plan_slices(context, lasting, m);
   }
   if (m.entries > 1) {
-    auto* jumps = context.scratch<int>(1);
-    launch(context, sample_jumps_kernel, {1, kSamples}, m, jumps);
-    layout.scattered = fetch(context, jumps) > knob("SP_JUMPS", kSamples / 2);
-    if (knob("SP_SHOW", 0)) printf("%d ", fetch(context, jumps)), fflush(stdout);
+    auto* scatter = context.scratch<Scatter>(1);
+    launch(context, scatter_kernel, {1, kSamples}, m, scatter);
+    layout.scatter = fetch(context, scatter);
   }
   check_cuda(cudaStreamSynchronize(context.stream));  // any stream may use it next
   return layout;

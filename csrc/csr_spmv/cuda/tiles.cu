@@ -253,8 +253,8 @@ const Faults* multiply_vector(const CudaContext& context, const Product& p, cons
     dispatch_index(p.matrix, [&]<class Index>(Index) {
       // L1 holds the gathers in flight and the popular part of x, so scattered columns do better
       // with fewer blocks and more of it.
-      const int shared_percent =
-          !layout.scattered ? -1 : knob("SP_CARVE", sizeof(T) == 8 ? 28 : 14);
+      const bool is_far = layout.scatter == Scatter::Far && sizeof(T) < 8;
+      const int shared_percent = layout.scatter == Scatter::None ? -1 : is_far ? 14 : 28;
       launch_dependent(context, vector_kernel<T, Index>, {tiles.count, kTeam, 0, shared_percent}, p,
                        tiles, parts);
     });
