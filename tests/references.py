@@ -219,3 +219,31 @@ def csr_spmv(crow_indices, col_indices, values, x):
     return terms.new_zeros(len(crow_indices) - 1, *x.shape[1:]).index_add(
         0, rows_of(crow_indices), terms
     )
+
+
+def unpacked(packed, bits, length=None):
+    """As int64. NumPy does the unpacking."""
+    array = packed.cpu().numpy()
+    if bits == 1:
+        array = np.unpackbits(array.view(np.uint8), axis=-1)
+    elif bits == 4:
+        array = np.stack([array << 4 >> 4, array >> 4], -1).reshape(
+            *array.shape[:-1], 2 * array.shape[-1]
+        )
+    return torch.from_numpy(array[..., :length].astype(np.int64))
+
+
+def quantized_product(a, b, a_scale, b_scale, bias, bits=8):
+    """a has 8 bits, and b one scale for each row or for each of its equal groups."""
+    weights = unpacked(b, bits) * b_scale.repeat_interleave(a.size(1) // b_scale.size(1), 1)
+    return (a.double() @ weights.T) * a_scale[:, None] + bias
+
+
+def hamming(a, b, length=None):
+    a, b = (unpacked(x, 1, length).double() for x in (a, b))
+    return (a @ (1 - b).T + (1 - a) @ b.T).long()
+
+
+def hamming_topk(queries, database, k):
+    distances, indices = hamming(queries, database).sort(stable=True)
+    return distances[..., :k], indices[..., :k]

@@ -1,9 +1,9 @@
 import copy
-import io
 
 import pytest
 import references
 import torch
+from conversions import compiled, exported, pickled, scripted
 from references import assert_matches
 
 from torch_ops import Neighbors, nn, radius_search
@@ -83,32 +83,10 @@ class Network(torch.nn.Module):
         return self.up(self.down(features, fine, coarse, 0.8).relu(), coarse, fine, 1, neighbors)
 
 
-def scripted(network, inputs):
-    file = io.BytesIO()
-    torch.jit.save(torch.jit.script(network), file)
-    file.seek(0)
-    return torch.jit.load(file)
-
-
-def pickled(network, inputs):
-    file = io.BytesIO()
-    torch.save(network, file)
-    file.seek(0)
-    return torch.load(file, weights_only=False)
-
-
 def from_state_dict(network, inputs):
     fresh = Network().to(inputs[0].device)
     fresh.load_state_dict(network.state_dict())
     return fresh
-
-
-def compiled(network, inputs):
-    return torch.compile(network, fullgraph=True, dynamic=True)
-
-
-def exported(network, inputs):
-    return torch.export.export(network, inputs).module()
 
 
 @pytest.mark.parametrize("convert", [scripted, pickled, from_state_dict, compiled, exported])

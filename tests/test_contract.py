@@ -1,10 +1,11 @@
-"""The seven promises, for every entry of operators.py. tests/sanitize checks the seventh."""
+"""The seven promises, for every entry in operators/. tests/sanitize checks the seventh."""
 
 import io
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from conversions import scripted
 from operators import OPERATORS
 from references import TOLERANCE, assert_matches
 from torch.autograd import forward_ad
@@ -46,6 +47,8 @@ def with_gradients(function, inputs, canonical=lambda *outputs: outputs):
     arguments = leaves(inputs)
     outputs = canonical(*as_tuple(function(*arguments)))
     floats = [out for out in outputs if out.is_floating_point()]
+    if not floats:
+        return outputs
     # Eighths are exact in every type.
     weights = [
         (torch.arange(out.numel(), device=out.device) * 5 % 17 - 7).to(out.dtype).view(out.shape)
@@ -121,13 +124,13 @@ def test_same_bits_every_run(op, dtype, device):
 # 3. Differentiable
 
 
-@each()
+@each(lambda op: op.differentiable)
 def test_gradcheck(op, device):
     arguments = leaves(inputs_for(op, device, torch.float64, 5))
     assert torch.autograd.gradcheck(lambda *x: as_tuple(op.call(*x))[0], arguments)
 
 
-@each()
+@each(lambda op: op.differentiable)
 def test_second_order(op, device):
     inputs = inputs_for(op, device, torch.float64, 5)
     arguments = [
@@ -148,7 +151,7 @@ def test_missing_second_order_raises(op, device):
             torch.autograd.grad(grad.sum(), x)
 
 
-@each()
+@each(lambda op: op.differentiable)
 def test_forward_mode_and_torch_func_raise(op, device):
     inputs = inputs_for(op, device)
     name, first = next(item for item in inputs.items() if item[1].is_floating_point())
@@ -162,7 +165,7 @@ def test_forward_mode_and_torch_func_raise(op, device):
         torch.func.grad(lambda x: call(x).sum())(first)
 
 
-@each()
+@each(lambda op: op.differentiable)
 def test_gradient_of_a_plain_sum(op, device):
     """It arrives with a stride of 0."""
     arguments = leaves(inputs_for(op, device))
@@ -307,10 +310,7 @@ def test_export(op, device):
 
 @each()
 def test_script_save_load(op, device):
-    file = io.BytesIO()
-    torch.jit.save(torch.jit.script(op.call), file)
-    file.seek(0)
-    loaded = torch.jit.load(file)
+    loaded = scripted(op.call)
     inputs = inputs_for(op, device)
     for _ in range(3):  # the executor optimises after the first runs
         assert_same_bits(with_gradients(loaded, inputs), with_gradients(op.call, inputs))

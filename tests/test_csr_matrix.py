@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
+from conversions import compiled, exported, scripted
 from matrices import STRUCTURES, as_tensor
 from references import assert_matches
 
@@ -193,25 +194,10 @@ class Network(torch.nn.Module):
         return self.matrix.with_values(self.values).T.matmul(y + fixed)
 
 
-def scripted(network, x):
-    file = io.BytesIO()
-    torch.jit.save(torch.jit.script(network), file)
-    file.seek(0)
-    return torch.jit.load(file)
-
-
-def compiled(network, x):
-    return torch.compile(network, fullgraph=True, dynamic=True)
-
-
-def exported(network, x):
-    return torch.export.export(network, (x,)).module()
-
-
 @pytest.mark.parametrize("convert", [scripted, compiled, exported])
 def test_a_converted_network_trains_alike(convert, device):
     network = Network(pruned(device))
-    other = convert(copy.deepcopy(network), torch.randn(20, device=device))
+    other = convert(copy.deepcopy(network), (torch.randn(20, device=device),))
     for _ in range(3):
         x = torch.randn(20, device=device)
         outputs = [model(x) for model in (other, network)]

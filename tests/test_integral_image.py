@@ -1,4 +1,3 @@
-import io
 import random
 
 import cv2
@@ -6,6 +5,7 @@ import numpy as np
 import pytest
 import references
 import torch
+from conversions import scripted
 from references import assert_matches
 
 from torch_ops import box_sum, integral_image, nn
@@ -290,12 +290,9 @@ def test_layers(device):
         "IntegralImage(dtype=torch.float32, pad=True)",
         "IntegralImage()",
     ]
-    file = io.BytesIO()
-    torch.jit.save(torch.jit.script(layers), file)
-    file.seek(0)
     image = torch.rand(2, 20, 30, device=device)
     expected = references.integral_image(
         references.integral_image(references.box_filter(image, 3, 5), pad=True)
     )
-    for model in (layers, torch.jit.load(file)):
-        assert_matches(model(image), expected, 1e-6)
+    assert_matches(layers(image), expected, 1e-6)
+    assert_matches(scripted(layers)(image), expected, 1e-6)

@@ -11,6 +11,17 @@ from torch_ops.neighbors import (
     neighbors_from_lists,
     radius_search,
 )
+from torch_ops.quantized import (
+    dequantize,
+    hamming_topk,
+    pack_bits,
+    pack_int4,
+    quantize,
+    quantized_inner_product,
+    saturate_cast,
+    unpack_bits,
+    unpack_int4,
+)
 from torch_ops.segments import segment_reduce
 
 __all__ = [
@@ -21,11 +32,20 @@ __all__ = [
     "continuous_conv",
     "continuous_conv_transpose",
     "csr_spmv",
+    "dequantize",
+    "hamming_topk",
     "integral_image",
     "invert_neighbors",
     "knn_search",
     "neighbors_from_lists",
     "nn",
+    "pack_bits",
+    "pack_int4",
+    "quantize",
+    "quantized_inner_product",
     "radius_search",
+    "saturate_cast",
     "segment_reduce",
+    "unpack_bits",
+    "unpack_int4",
 ]

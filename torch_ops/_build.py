@@ -8,8 +8,8 @@ import torch
 from setuptools import Extension
 from torch.utils import cpp_extension
 
-# Machine code for Turing and Ampere, and PTX with the tensor-core paths for all that came later.
-PORTABLE_ARCHITECTURES = "7.5;8.0+PTX"
+# Machine code for Turing, Ampere and Hopper, and PTX with the tensor-core paths for all others.
+PORTABLE_ARCHITECTURES = "7.5;8.0+PTX;9.0"
 
 CXX_FLAGS = [
     "-std=c++20",
@@ -44,12 +44,14 @@ def architectures() -> str:
     """TORCH_CUDA_ARCH_LIST, else the visible GPUs, else the portable default."""
     if not has_cuda():
         return ""
-    if os.environ.get("TORCH_CUDA_ARCH_LIST", "native") not in ("", "native"):
-        return os.environ["TORCH_CUDA_ARCH_LIST"]
-    visible = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
-    if not visible:
-        return PORTABLE_ARCHITECTURES
-    return ";".join(f"{major}.{minor}" for major, minor in sorted(visible)) + "+PTX"
+    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
+    if wanted in ("", "native"):
+        visible = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
+        wanted = ";".join(f"{major}.{minor}" for major, minor in sorted(visible))
+    # Hopper's fastest instructions exist only in code for that chip alone.
+    hopper = {"9.0": ["9.0a"], "9.0+PTX": ["9.0a", "9.0+PTX"]}
+    names = (wanted or PORTABLE_ARCHITECTURES).replace(";", " ").split()
+    return ";".join(dict.fromkeys(target for name in names for target in hopper.get(name, [name])))
 
 
 def extensions(csrc: Path) -> list[Extension]:

@@ -8,9 +8,10 @@
 
 namespace torch_ops {
 
-// These three are defined in host.cpp, which can ask torch.
+// These are defined in host.cpp, which can ask torch.
 int thread_count();
 bool use_avx2();
+bool use_avx512();
 void parallel_ranges(int64_t count, int64_t grain,
                      const std::function<void(int64_t, int64_t)>& body);
 
@@ -27,6 +28,14 @@ template <class Body>
                                                                    int64_t end) {
   body(begin, end);
 }
+
+template <class Body>
+[[gnu::flatten,
+  gnu::target(
+      "avx2,fma,bmi,popcnt,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vpopcntdq")]] void
+run_avx512(const Body& body, int64_t begin, int64_t end) {
+  body(begin, end);
+}
 #endif
 
 // Calls body(begin, end) on pieces of [0, count), on torch's threads and with the best instruction
@@ -39,6 +48,17 @@ void parallel_for(int64_t count, int64_t grain, const Body& body) {
 #endif
     run_baseline(body, begin, end);
   });
+}
+
+// The same, and also for AVX-512 where it has integer dot products and population counts.
+template <class Body>
+void parallel_for_wide(int64_t count, int64_t grain, const Body& body) {
+#ifdef __x86_64__
+  if (use_avx512())
+    return parallel_ranges(count, grain,
+                           [&](int64_t begin, int64_t end) { run_avx512(body, begin, end); });
+#endif
+  parallel_for(count, grain, body);
 }
 
 // Calls body(i) for each i in [0, count). cuda.cuh has the twin.

@@ -27,6 +27,15 @@ bool use_avx2() {
   return use;
 }
 
+#ifdef __x86_64__
+bool use_avx512() {
+  static const bool use = at::get_cpu_capability() == "AVX512" &&
+                          __builtin_cpu_supports("avx512vnni") &&
+                          __builtin_cpu_supports("avx512vpopcntdq");
+  return use;
+}
+#endif
+
 void parallel_ranges(int64_t count, int64_t grain,
                      const std::function<void(int64_t, int64_t)>& body) {
   std::atomic<int64_t> next = 0;

@@ -3,11 +3,13 @@
 from torch_ops.nn.continuous_conv import ContinuousConv, ContinuousConvTranspose
 from torch_ops.nn.csr_spmv import SparseLinear
 from torch_ops.nn.integral_image import BoxFilter, IntegralImage
+from torch_ops.nn.quantized import QuantizedLinear
 
 __all__ = [
     "BoxFilter",
     "ContinuousConv",
     "ContinuousConvTranspose",
     "IntegralImage",
+    "QuantizedLinear",
     "SparseLinear",
 ]

@@ -1,0 +1,218 @@
+// Products on any GPU, and on all of them for few rows of a or for groups. Operands go from global
+// memory straight into registers, 64 bytes of each row of b at a step.
+//
+// A warp takes 16 kB rows of b by 8 kA rows of a. For the smallest such tile, the four warps of a
+// block share it and deal out the steps, which keeps enough of b in flight. Otherwise they take two
+// by two tiles, and share their rows through L1.
+#include "quantized/cuda/epilogue.cuh"
+#include "quantized/cuda/mma.cuh"
+
+namespace torch_ops {
+namespace {
+
+constexpr int kWarps = 4;
+
+// Total is int32, or the type of b's scales if there are groups.
+template <Kind kKind, bool kNibbles, class Total, int kB, int kA>
+struct WarpTile {
+  static constexpr bool kGrouped = !std::is_integral_v<Total>;
+  static constexpr int kParts = kNibbles ? 2 : 1;
+
+  struct Step {
+    Words b[2 * kB];
+    Words a[kA][kParts];
+    Total scales[2 * kB];
+  };
+
+  const AlignedProducts& p;
+  int64_t m, n;
+  unsigned steps_in_group;
+  Total totals[kB][kA][4] = {};
+
+  // Rows past the end repeat the last one, and are never stored.
+  __device__ int64_t b_row(int i) const { return lesser(n + 8 * i + lane_id() / 4, p.b.rows - 1); }
+  __device__ int64_t a_row(int offset) const { return lesser(m + offset, p.a.rows - 1); }
+
+  __device__ Step load(unsigned step) const {
+    const int64_t at = int64_t{step} * 64 + lane_id() % 4 * 16;
+    Step s;
+#pragma unroll
+    for (int i = 0; i < 2 * kB; ++i) {
+      s.b[i] = load_words(p.b.data + b_row(i) * p.b.stride, at, p.b_bytes);
+      if constexpr (kGrouped)
+        s.scales[i] = int64_t{step} * 64 < p.b_bytes
+                          ? p.out.b_scale.at<Total>(b_row(i), step / steps_in_group, 1)
+                          : 0;
+    }
+#pragma unroll
+    for (int j = 0; j < kA * kParts; ++j) {
+      s.a[j / kParts][j % kParts] =
+          load_words(p.a.data + a_row(j / kParts * 8 + lane_id() / 4) * p.a.stride,
+                     kParts * at + j % kParts * 16, p.a_bytes);
+    }
+    return s;
+  }
+
+  // The low or the high nibbles of each word, as signed bytes.
+  __device__ Words widened(const Words& packed, int part) const {
+    const uint32_t sign = p.b.is_signed ? 0x08080808 : 0;
+    Words out;
+#pragma unroll
+    for (int w = 0; w < 4; ++w)
+      out.at[w] =
+          (((packed.at[w] >> 4 * part & 0x0f0f0f0f) ^ sign) + (0x80808080 - sign)) ^ 0x80808080;
+    return out;
+  }
+
+  // The bytes of a that go with those: the even or the odd ones.
+  __device__ static Words matching(const Words (&a)[kParts], int part) {
+    Words out;
+#pragma unroll
+    for (int w = 0; w < 4; ++w)
+      out.at[w] = __byte_perm(a[w / 2 % kParts].at[w % 2 * 2], a[w / 2 % kParts].at[w % 2 * 2 + 1],
+                              part == 0 ? 0x6420 : 0x7531);
+    return out;
+  }
+
+  __device__ void add(const Step& s, unsigned step) {
+    Words a[kA][kParts];
+#pragma unroll
+    for (int j = 0; j < kA * kParts; ++j)
+      a[j / kParts][j % kParts] =
+          kNibbles ? matching(s.a[j / kParts], j % kParts) : s.a[j / kParts][0];
+#pragma unroll
+    for (int i = 0; i < kB; ++i) {
+      Words b[2][kParts];
+#pragma unroll
+      for (int h = 0; h < 2 * kParts; ++h)
+        b[h / kParts][h % kParts] =
+            kNibbles ? widened(s.b[2 * i + h / kParts], h % kParts) : s.b[2 * i + h / kParts];
+#pragma unroll
+      for (int j = 0; j < kA; ++j) {
+        if constexpr (kGrouped) {
+          int32_t sums[4] = {};
+          for (int part = 0; part < kParts; ++part)
+            mma<kKind>(sums, b[0][part], b[1][part], a[j][part]);
+          if (p.a.zero_points.data != nullptr || p.b.zero_points.data != nullptr)
+            remove_zero_points(sums, b, a[j], i, j, step);
+#pragma unroll
+          for (int at = 0; at < 4; ++at)
+            totals[i][j][at] += static_cast<Total>(sums[at]) * s.scales[2 * i + at / 2];
+        } else {
+          for (int part = 0; part < kParts; ++part)
+            mma<kKind>(totals[i][j], b[0][part], b[1][part], a[j][part]);
+        }
+      }
+    }
+  }
+
+  // The rows' own sums are their products with ones.
+  __device__ void remove_zero_points(int32_t (&sums)[4], const Words (&b)[2][kParts],
+                                     const Words (&a)[kParts], int i, int j, unsigned step) const {
+    if (int64_t{step} * 64 >= p.b_bytes) return;
+    constexpr Words kOnes{0x01010101, 0x01010101, 0x01010101, 0x01010101};
+    int32_t a_sums[4] = {};
+    int32_t b_sums[4] = {};
+    for (int part = 0; part < kParts; ++part) {
+      mma<kKind>(a_sums, kOnes, kOnes, a[part]);
+      mma<kKind>(b_sums, b[0][part], b[1][part], kOnes);
+    }
+    const int64_t group = step / steps_in_group;
+    const int64_t left =
+        lesser(p.group, p.length - group * p.group) - int64_t{step % steps_in_group} * kNibbleStep;
+    const int length = left < 0 ? 0 : left < kNibbleStep ? static_cast<int>(left) : kNibbleStep;
+#pragma unroll
+    for (int at = 0; at < 4; ++at) {
+      const int a_zero = p.a.zero_point(a_row(8 * j + lane_id() % 4 * 2 + at % 2), 0);
+      const int b_zero = p.b.zero_point(b_row(2 * i + at / 2), group);
+      sums[at] -= a_zero * (b_sums[at] - length * b_zero) + b_zero * a_sums[at];
+    }
+  }
+};
+
+template <Kind kKind, bool kNibbles, class Total, int kB, int kA>
+__global__ void __launch_bounds__(kWarps* kWarp, kB == 1 ? 4 : 2)
+    mma_kernel(const __grid_constant__ AlignedProducts p, unsigned down, unsigned steps_in_group) {
+  constexpr bool kShares = kB == 1;
+  constexpr int kSide = kShares ? 1 : 2;
+  constexpr int kInFlight = kShares ? 4 : 2;
+  using Tile = WarpTile<kKind, kNibbles, Total, kB, kA>;
+  __shared__ Pack<Total, 4> staged[kWarps][8 * kA][4 * kB + 1];
+  const int warp = threadIdx.x / kWarp;
+  Tile tile{p, (int64_t{blockIdx.x % down} * kSide + warp % kSide) * 8 * kA,
+            (int64_t{blockIdx.x / down} * kSide + warp / 2 % kSide) * 16 * kB, steps_in_group};
+
+  const auto steps = static_cast<unsigned>(ceil_div(p.b_bytes, 64));
+  for (unsigned first = kShares ? warp * kInFlight : 0; first < steps;
+       first += (kShares ? kWarps : 1) * kInFlight) {
+    typename Tile::Step loaded[kInFlight];
+#pragma unroll
+    for (int s = 0; s < kInFlight; ++s) loaded[s] = tile.load(first + s);
+    __syncwarp();  // keeps the loads ahead of their uses
+#pragma unroll
+    for (int s = 0; s < kInFlight; ++s) tile.add(loaded[s], first + s);
+  }
+
+#pragma unroll
+  for (int at = 0; at < kB * kA * 4; ++at) {
+    const int column = at / 4 / kA * 16 + at / 2 % 2 * 8 + lane_id() / 4;
+    staged[warp][at / 4 % kA * 8 + lane_id() % 4 * 2 + at % 2][column / 4].at[column % 4] =
+        tile.totals[at / 4 / kA][at / 4 % kA][at % 4];
+  }
+  __syncthreads();
+  if (kShares && warp > 0) return;
+  const int quad = lane_id() % (4 * kB);
+  const int64_t n = tile.n + 4 * quad;
+  constexpr int kRowStep = kWarp / (4 * kB);
+  const int top = lane_id() / (4 * kB);
+  const auto sums = [&](int i) {
+    Pack<Total, 4> total = staged[warp][top + i * kRowStep][quad];
+#pragma unroll
+    for (int at = 4; at < (kShares ? 4 * kWarps : 4); ++at)
+      total.at[at % 4] += staged[at / 4][top][quad].at[at % 4];
+    return total;
+  };
+  if constexpr (Tile::kGrouped) {
+#pragma unroll 1
+    for (int i = 0; i < kA * kB && tile.m + top + i * kRowStep < p.a.rows; ++i) {
+      const Pack<Total, 4> total = sums(i);
+#pragma unroll
+      for (int c = 0; c < 4; ++c) {
+        if (n + c < p.out.columns)
+          store_scaled(p.out, tile.m + top + i * kRowStep, n + c, total.at[c]);
+      }
+    }
+  } else {
+    FourColumns(p, n).store_rows<kA * kB>(tile.m + top, kRowStep, sums);
+  }
+}
+
+template <Kind kKind, bool kNibbles, class Total, int kB, int kA>
+void run(const CudaContext& context, const AlignedProducts& p) {
+  constexpr int kSide = kB == 1 ? 1 : 2;
+  const int64_t down = ceil_div(p.a.rows, 8 * kA * kSide);
+  launch(context, mma_kernel<kKind, kNibbles, Total, kB, kA>,
+         {down * ceil_div(p.b.rows, 16 * kB * kSide), kWarps * kWarp}, p, down,
+         ceil_div(p.group, kNibbleStep));
+}
+
+}  // namespace
+
+void mma_products(const CudaContext& context, const AlignedProducts& p) {
+  // Large tiles need enough of both sides to fill them, and the GPU.
+  const bool is_large =
+      p.a.rows > 16 && p.a.rows * p.b.rows > int64_t{2048} * context.multiprocessors;
+  dispatch_kind(p.kind(), [&]<Kind kKind>(std::integral_constant<Kind, kKind>) {
+    if (p.b.bits != 4)
+      return is_large ? run<kKind, false, int32_t, 4, 4>(context, p)
+                      : run<kKind, false, int32_t, 1, 1>(context, p);
+    if constexpr (kKind == Kind::SignedSigned || kKind == Kind::UnsignedSigned) {
+      if (p.group == 0) return run<kKind, true, int32_t, 1, 1>(context, p);
+      if (p.out.wide) return run<kKind, true, double, 1, 1>(context, p);
+      is_large ? run<kKind, true, float, 2, 4>(context, p)
+               : run<kKind, true, float, 1, 1>(context, p);
+    }
+  });
+}
+
+}  // namespace torch_ops

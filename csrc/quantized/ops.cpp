@@ -1,0 +1,240 @@
+// The products of matrices, the linear layer made of them, and the nearest codes.
+#include "quantized/ops.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+
+#include "common/checks.h"
+#include "common/registration.h"
+
+namespace torch_ops {
+namespace {
+
+// Codes' distances, and twice those, fit in int32 with room to spare.
+constexpr int64_t kLongestCode = 1 << 25;
+
+void check_packed(Arg x, int64_t bits, const c10::SymInt& length, Arg like) {
+  TORCH_CHECK(bits == 1 || bits == 4 || bits == 8, "bits must be 8, 4 or 1, got ", bits);
+  check_dtype(x, kByteTypes);
+  check_device(x, like);
+  check_shape(x, {"rows", (length * bits + 7) / 8});
+}
+
+void check_per_row(const char* name, const OptionalTensor& x, c10::ArrayRef<at::ScalarType> types,
+                   const c10::SymInt& rows, const c10::SymInt& groups, const Tensor& like) {
+  if (!x) return;
+  check_dtype({name, *x}, types);
+  if (is_number(*x)) return;
+  check_device({name, *x}, {"a", like});
+  const auto is_one = [&](int axis) {
+    return x->dim() == 2 && x->sym_size(axis).maybe_as_int() == 1;
+  };
+  check_shape({name, *x}, {is_one(0) ? 1 : rows, is_one(1) ? 1 : groups});
+}
+
+void check_product(const QuantizedProduct& p) {
+  check_packed({"a", p.a}, p.a_bits, p.length, {"a", p.a});
+  check_packed({"b", p.b}, p.b_bits, p.length, {"a", p.a});
+  TORCH_CHECK(p.a_bits == p.b_bits || (p.a_bits == 8 && p.b_bits == 4),
+              "a_bits must be bits, or 8 beside 4, got ", p.a_bits, " beside ", p.b_bits);
+  TORCH_CHECK(p.b_bits == 1 ? !p.a_zero_point && !p.b_zero_point : !p.dot,
+              "dot is only for bits=1 and zero points only for the others, got bits=", p.b_bits);
+  check_type("out_dtype", p.out_dtype,
+             {at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kHalf, at::kBFloat16,
+              at::kFloat, at::kDouble});
+  const bool grouped = p.group > 0;
+  TORCH_CHECK(!grouped || (p.b_bits == 4 && p.b_scale && !p.c),
+              "groups must have bits=4, a b_scale and no c, got bits=", p.b_bits);
+  const c10::SymInt groups = grouped ? (p.length + p.group - 1) / p.group : 1;
+  const c10::SymInt m = p.a.sym_size(0);
+  const c10::SymInt n = p.b.sym_size(0);
+  check_per_row("a_scale", p.a_scale, kFloatTypes, m, 1, p.a);
+  check_per_row("b_scale", p.b_scale, kFloatTypes, n, groups, p.a);
+  check_per_row("bias", p.bias, kFloatTypes, n, 1, p.a);
+  check_per_row("a_zero_point", p.a_zero_point, p.a.scalar_type(), m, 1, p.a);
+  check_per_row("b_zero_point", p.b_zero_point, p.b.scalar_type(), n, groups, p.a);
+  if (p.c) {
+    check_dtype({"c", *p.c}, kIndexTypes);
+    check_device({"c", *p.c}, {"a", p.a});
+    check_shape({"c", *p.c}, {m, n});
+  }
+}
+
+void run_product(const QuantizedProduct& p, const Tensor& out) {
+  const auto is_wide = [](const OptionalTensor& x) {
+    return x && x->scalar_type() == at::kDouble && !is_number(*x);
+  };
+  const bool wide =
+      p.out_dtype == at::kDouble || is_wide(p.a_scale) || is_wide(p.b_scale) || is_wide(p.bias);
+  std::vector<Tensor> owned;
+  const auto per_row = [&](const OptionalTensor& x) -> PerRow {
+    if (!x) return {};
+    const auto options = out.options().dtype(!x->is_floating_point() ? x->scalar_type()
+                                             : wide                  ? at::kDouble
+                                                                     : at::kFloat);
+    const Tensor& own =
+        owned.emplace_back(is_number(*x) ? at::full({1, 1}, x->item(), options) : x->to(options));
+    return {own.const_data_ptr(), own.size(0) > 1 ? own.stride(0) : 0,
+            own.size(1) > 1 ? own.stride(1) : 0};
+  };
+  const auto output = [&](const Tensor& to, const OptionalTensor& c) -> Output {
+    return {dtype_of(to),
+            to.data_ptr(),
+            to.size(1),
+            c ? indices_of(*c) : Indices{},
+            c ? c->stride(0) : 0,
+            c ? c->stride(1) : 0,
+            wide,
+            {},
+            {},
+            {}};
+  };
+  const Tensor a = with_contiguous_rows(p.a);
+  const Tensor b = with_contiguous_rows(p.b);
+  InnerProducts products{
+      packed_rows(a, p.a_bits), packed_rows(b, p.b_bits), 0, p.group.expect_int(), p.dot, {}};
+  products.a.zero_points = per_row(p.a_zero_point);
+  products.b.zero_points = per_row(p.b_zero_point);
+
+  // Rows whose sums could pass int32 go in pieces, each of which is the next one's c.
+  const int64_t longest = p.b_bits == 1 ? kLongestBitSum : kLongestSum;
+  int64_t left = p.length.expect_int();
+  OptionalTensor c = p.c;
+  const auto run = [&] {
+    Launcher(out.device())([&](const auto& context) { inner_products(context, products); });
+  };
+  for (Tensor sums; products.group == 0 && left > longest; left -= longest, c = sums) {
+    if (!sums.defined()) sums = at::empty(out.sizes(), out.options().dtype(at::kLong));
+    products.length = longest;
+    products.out = output(sums, c);
+    run();
+    products.a.data += longest * p.a_bits / 8;
+    products.b.data += longest * p.b_bits / 8;
+  }
+  products.length = left;
+  products.group = std::min(products.group, left);
+  products.out = output(out, c);
+  products.out.a_scale = per_row(p.a_scale);
+  products.out.b_scale = per_row(p.b_scale);
+  products.out.bias = per_row(p.bias);
+  run();
+}
+
+Tensor inner_products_op(const QuantizedProduct& p) {
+  check_product(p);
+  Tensor out = new_output({p.a.sym_size(0), p.b.sym_size(0)}, p.a.options().dtype(p.out_dtype));
+  if (!out.is_meta() && out.numel() > 0) run_product(p, out);
+  return out;
+}
+
+Tensor quantized_linear_op(const Tensor& x, const Tensor& weight, const Tensor& scale,
+                           const OptionalTensor& bias, int64_t bits, int64_t group) {
+  check_dtype({"x", x}, kFloatTypes);
+  check_shape({"x", x}, {"M", "K"});
+  check_device({"weight", weight}, {"x", x});
+  const Tensor values = at::empty_symint(x.sym_sizes(), x.options().dtype(at::kChar));
+  const Tensor scales =
+      at::empty_symint({x.sym_size(0), 1}, x.options().dtype(accumulation_type(x.scalar_type())));
+  if (!x.is_meta()) {
+    const Tensor rows = x.contiguous();
+    const RowQuantization params{dtype_of(x), rows.const_data_ptr(),     x.size(0),
+                                 x.size(1),   values.data_ptr<int8_t>(), scales.data_ptr()};
+    Launcher(x.device())([&](const auto& context) { quantize_rows(context, params); });
+  }
+  return inner_products_op({values,
+                            weight,
+                            {},
+                            scales,
+                            scale,
+                            bias ? OptionalTensor(bias->unsqueeze(-1)) : bias,
+                            {},
+                            {},
+                            8,
+                            bits,
+                            x.sym_size(1),
+                            group,
+                            false,
+                            x.scalar_type()});
+}
+
+Tensor quantized_linear_autocast(const Tensor& x, const Tensor& weight, const Tensor& scale,
+                                 const OptionalTensor& bias, int64_t bits, int64_t group) {
+  const NoAutocast no_autocast;
+  return call::quantized_linear(to_autocast_type(x), weight, scale, bias, bits, group);
+}
+
+std::tuple<Tensor, Tensor> hamming_topk_op(const Tensor& queries, const Tensor& database,
+                                           int64_t k) {
+  TORCH_CHECK(queries.dim() > 0, "queries must have shape [..., bytes], got invalid shape []");
+  check_dtype({"queries", queries}, kByteTypes);
+  check_dtype({"database", database}, queries.scalar_type());
+  check_device({"database", database}, {"queries", queries});
+  check_shape({"database", database}, {"N", queries.sym_size(-1)});
+  check_point_count("database", database.sym_size(0));
+  const int64_t bytes = queries.sym_size(-1).maybe_as_int().value_or(0);
+  TORCH_CHECK(bytes <= kLongestCode, "queries must have at most ", kLongestCode, " bytes, got ",
+              bytes);
+  TORCH_CHECK(0 <= k && k <= database.sym_size(0).maybe_as_int().value_or(k),
+              "k must be from 0 to the size of the database, ", database.sym_size(0), ", got ", k);
+  std::vector<c10::SymInt> shape = queries.sym_sizes().vec();
+  shape.back() = k;
+  const Tensor distances = at::empty_symint(shape, queries.options().dtype(at::kInt));
+  const Tensor indices = at::empty_symint(shape, queries.options().dtype(at::kLong));
+  if (queries.is_meta() || indices.numel() == 0) return {distances, indices};
+
+  const Tensor few = with_contiguous_rows(queries.unsqueeze(0).flatten(0, -2));
+  const Tensor many = with_contiguous_rows(database);
+  const NearestCodes search{packed_rows(few, 1),           packed_rows(many, 1),       bytes, k,
+                            distances.data_ptr<int32_t>(), indices.data_ptr<int64_t>()};
+  Launcher(queries.device())([&](const auto& context) { nearest_codes(context, search); });
+  if (k <= kLongestSorted) return {distances, indices};
+  const auto [sorted, order] = distances.sort(/*stable=*/true, -1, false);
+  return {sorted, indices.gather(-1, order)};
+}
+
+}  // namespace
+
+Tensor with_contiguous_rows(const Tensor& matrix) {
+  return matrix.stride(1) == 1 ? matrix : matrix.contiguous();
+}
+
+PackedRows packed_rows(const Tensor& matrix, int64_t bits) {
+  return {static_cast<const uint8_t*>(matrix.const_data_ptr()),
+          matrix.size(0),
+          matrix.stride(0),
+          static_cast<int>(bits),
+          matrix.scalar_type() == at::kChar,
+          {}};
+}
+
+Tensor call::inner_products(const QuantizedProduct& p) {
+  static const auto op =
+      find_op<decltype(with_flat_product<inner_products_op>)>("torch_ops::_inner_products");
+  return op.call(p.a, p.b, p.c, p.a_scale, p.b_scale, p.bias, p.a_zero_point, p.b_zero_point,
+                 p.a_bits, p.b_bits, p.length, p.group, p.dot, p.out_dtype);
+}
+
+Tensor call::quantized_linear(const Tensor& x, const Tensor& weight, const Tensor& scale,
+                              const OptionalTensor& bias, int64_t bits, int64_t group) {
+  static const auto op = find_op<decltype(quantized_linear)>("torch_ops::_quantized_linear");
+  return op.call(x, weight, scale, bias, bits, group);
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
+  define(library,
+         "_inner_products(Tensor a, Tensor b, Tensor? c, Tensor? a_scale, Tensor? b_scale, Tensor? "
+         "bias, Tensor? a_zero_point, Tensor? b_zero_point, int a_bits, int b_bits, SymInt length, "
+         "SymInt group, bool dot, ScalarType out_dtype) -> Tensor",
+         &with_flat_product<inner_products_op>);
+  define(library,
+         "_quantized_linear(Tensor x, Tensor weight, Tensor scale, Tensor? bias, int bits, int "
+         "group) -> Tensor",
+         &quantized_linear_op);
+  impl_autocast(library, "_quantized_linear", &quantized_linear_autocast);
+  define(
+      library,
+      "hamming_topk(Tensor queries, Tensor database, int k) -> (Tensor distances, Tensor indices)",
+      &hamming_topk_op);
+}
+
+}  // namespace torch_ops

@@ -1,0 +1,151 @@
+from functools import partial
+
+import references
+import torch
+from torch import Tensor
+
+import torch_ops
+from operators.entry import BROKEN_SPLITS, Operator, changed, ops, ragged, rand, randn
+
+
+def conv_sample(size, transposed):
+    inputs, row_splits = size + size // 2, ragged(size)
+    edges = int(row_splits[-1])
+    centres, others = (inputs, size) if transposed else (size, inputs)
+    return {
+        "features": randn(inputs, 3),
+        "filters": randn(2, 3, 4, 3, 2),
+        "inp_positions": rand(inputs, 3),
+        "out_positions": rand(size, 3),
+        "extents": 2 + rand(centres, 3),
+        "index": torch.randint(max(1, inputs), (edges,)),
+        "row_splits": row_splits,
+        "offset": rand(3) / 4,
+        "importance": 0.5 + rand(others),
+        "neighbors_importance": 0.5 + rand(edges),
+    }
+
+
+CONV_OPTIONS = ("ball_to_cube_volume_preserving", "linear", False, True, "poly6")
+
+
+def conv(
+    features: Tensor,
+    filters: Tensor,
+    inp_positions: Tensor,
+    out_positions: Tensor,
+    extents: Tensor,
+    index: Tensor,
+    row_splits: Tensor,
+    offset: Tensor,
+    importance: Tensor,
+    neighbors_importance: Tensor,
+):
+    neighbors = torch_ops.neighbors_from_lists(index, row_splits, features.size(0))
+    return torch_ops.continuous_conv(
+        features,
+        filters,
+        inp_positions,
+        out_positions,
+        extents,
+        neighbors,
+        offset,
+        importance,
+        neighbors_importance,
+        "ball_to_cube_volume_preserving",
+        "linear",
+        False,
+        True,
+        "poly6",
+    )
+
+
+def conv_transpose(
+    features: Tensor,
+    filters: Tensor,
+    inp_positions: Tensor,
+    out_positions: Tensor,
+    extents: Tensor,
+    index: Tensor,
+    row_splits: Tensor,
+    offset: Tensor,
+    importance: Tensor,
+    neighbors_importance: Tensor,
+):
+    neighbors = torch_ops.neighbors_from_lists(index, row_splits, features.size(0))
+    return torch_ops.continuous_conv_transpose(
+        features,
+        filters,
+        inp_positions,
+        out_positions,
+        extents,
+        neighbors,
+        offset,
+        importance,
+        neighbors_importance,
+        "ball_to_cube_volume_preserving",
+        "linear",
+        False,
+        True,
+        "poly6",
+    )
+
+
+BROKEN_LISTS = {
+    **BROKEN_SPLITS,
+    r"index\[1\] is -1": changed("index", 1, -1),
+    r"index\[4\] is 4294967296": changed("index", 4, 2**32),
+}
+
+
+def conv_entry(call, op, transposed):
+    return Operator(
+        name=op.__name__.split(".")[0],
+        sample=partial(conv_sample, transposed=transposed),
+        call=call,
+        reference=lambda *inputs: references.continuous_conv(*inputs, *CONV_OPTIONS, transposed),
+        raw=lambda *inputs: (op, (*inputs, *CONV_OPTIONS)),
+        payload=("features", "filters"),
+        first_order=(
+            "inp_positions",
+            "out_positions",
+            "extents",
+            "offset",
+            "importance",
+            "neighbors_importance",
+        ),
+        autocasts=True,
+        bad={
+            **BROKEN_LISTS,
+            r"features must have shape \[N, 3\]": lambda x: {"features": x["features"][:, :2]},
+            r"filters must have shape \[Kz, Ky, Kx, Cin, Cout\]": lambda x: {
+                "filters": x["filters"][0]
+            },
+            "filters must have from 1 to 1024 cells": lambda x: {"filters": x["filters"][:0]},
+            "filters must have dtype float32, got float64": lambda x: {
+                "filters": x["filters"].double()
+            },
+            "out_positions must have dtype float32, got float16": lambda x: {
+                "out_positions": x["out_positions"].half()
+            },
+            r"row_splits must have shape \[\d+\]": lambda x: {
+                "out_positions": x["out_positions"][1:]
+            },
+            r"extents must be a number or .* got invalid shape \[2, 3\]": lambda x: {
+                "extents": x["extents"][:2]
+            },
+            "extents must be positive, got -1": lambda x: {"extents": torch.tensor(-1.0)},
+            r"offset must have shape \[3\]": lambda x: {"offset": x["offset"][:2]},
+            "(inp|out)_importance must have shape": lambda x: {"importance": x["importance"][1:]},
+            "neighbors_importance must have shape": lambda x: {
+                "neighbors_importance": x["neighbors_importance"][1:]
+            },
+        },
+        unchecked=[*BROKEN_LISTS.values(), changed("out_positions", (0, 1), float("inf"))],
+    )
+
+
+OPERATORS = [
+    conv_entry(conv, ops.continuous_conv.default, transposed=False),
+    conv_entry(conv_transpose, ops.continuous_conv_transpose.default, transposed=True),
+]

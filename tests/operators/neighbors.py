@@ -1,0 +1,62 @@
+from functools import partial
+
+import references
+from torch import Tensor
+
+import torch_ops
+from operators.entry import FLOATS, Operator, changed, ops, rand
+
+
+def clouds_sample(size):
+    return {"points": rand(size + size // 2, 3), "queries": rand(size, 3)}
+
+
+def radius_search(points: Tensor, queries: Tensor, radius: Tensor):
+    found = torch_ops.radius_search(points, queries, radius)
+    return found.distance, found.index, found.row_splits
+
+
+def knn_search(points: Tensor, queries: Tensor):
+    found = torch_ops.knn_search(points, queries, 4)
+    return found.distance, found.index, found.row_splits
+
+
+BAD_CLOUDS = {
+    r"points must be finite, but points\[2\]": changed("points", (2, 1), float("nan")),
+    r"queries must be finite, but queries\[0\]": changed("queries", (0, 2), float("-inf")),
+    r"points must have shape \[N, 3\], got invalid shape \[\d+, 2\]": lambda x: {
+        "points": x["points"][:, :2]
+    },
+    "queries must have dtype float32, got float64": lambda x: {"queries": x["queries"].double()},
+}
+
+
+OPERATORS = [
+    Operator(
+        name="radius_search",
+        sample=lambda size: {**clouds_sample(size), "radius": 0.4 + rand(size) / 4},
+        call=radius_search,
+        reference=references.search,
+        raw=lambda *inputs: (ops.radius_search.default, inputs),
+        dtypes=FLOATS[:2],
+        static=False,
+        canonical=references.sorted_rows,
+        bad={
+            **BAD_CLOUDS,
+            r"radius must be at least 0, but radius\[3\] is -1": changed("radius", 3, -1),
+            r"radius must be at least 0, but radius\[1\] is nan": changed(
+                "radius", 1, float("nan")
+            ),
+            r"radius must have shape \[\d+\]": lambda x: {"radius": x["radius"][:2]},
+        },
+    ),
+    Operator(
+        name="knn_search",
+        sample=clouds_sample,
+        call=knn_search,
+        reference=partial(references.search, k=4),
+        raw=lambda *inputs: (ops.knn_search.default, (*inputs, 4)),
+        dtypes=FLOATS[:2],
+        bad=BAD_CLOUDS,
+    ),
+]
