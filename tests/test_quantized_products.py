@@ -148,7 +148,7 @@ def test_scaled_outputs(dtype, shape, device):
 def test_random_groups(seed, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    m, n = rng.choice([(1, 50), (8, 16), (19, 70), (400, 801)])
+    m, n = rng.choice([(1, 50), (8, 16), (19, 70), (400, 801), (130, 9000)])
     size, k = rng.choice([7, 32, 128, 128, 200, 256]), rng.choice([300, 512, 1025, 2560])
     a, b = (
         random_bytes(m, k, dtype=rng.choice(BYTES)),
@@ -156,10 +156,10 @@ def test_random_groups(seed, device):
     )
     options = {"b_scale": torch.rand(n, -(-k // size), requires_grad=True)}
     left, right = a.double(), unpacked(b, 4, k).double()
-    if rng.random() < 0.5:
+    if rng.random() < 0.3:
         options["a_zero_point"] = random_bytes(m, dtype=a.dtype)
         left = left - options["a_zero_point"][:, None]
-    if rng.random() < 0.5:
+    if rng.random() < 0.3:
         options["b_zero_point"] = torch.randint(8, options["b_scale"].shape, dtype=b.dtype)
         right = right - options["b_zero_point"].repeat_interleave(size, 1)[:, :k]
     expected = left @ (right * options["b_scale"].repeat_interleave(size, 1)[:, :k]).T

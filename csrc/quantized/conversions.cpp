@@ -198,10 +198,10 @@ Tensor split_groups(const Tensor& x, const c10::SymInt& group) {
 Tensor spread_groups(const Tensor& by_group, const c10::SymInt& group, const c10::SymInt& length) {
   if (by_group.sym_size(-1) == 1) return by_group;
   if (length % group != 0) {
-    // torch.compile's CPU code leaves a short last group unwritten, so it must not see this
-    // indexing.
-    const Tensor index =
-        at::arange(length, by_group.options().dtype(at::kLong)).div(group, "floor");
+    // torch.compile's CPU code leaves a short last group unwritten wherever it sees a position
+    // divided by an integer.
+    const Tensor positions = at::arange(length, by_group.options().dtype(at::kDouble));
+    const Tensor index = positions.add(0.5).div(group).to(at::kLong);
     return call::gather(
                (by_group.is_floating_point() ? by_group : by_group.to(at::kFloat)).movedim(-1, 0),
                index)

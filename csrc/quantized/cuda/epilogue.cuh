@@ -7,7 +7,11 @@
 
 namespace torch_ops {
 
+// Total is int32, or a float type for sums that b's scales are already in.
+template <class Total>
 class FourColumns {
+  static constexpr bool kIsRaw = std::is_integral_v<Total>;
+
  public:
   __device__ FourColumns(const AlignedProducts& p, int64_t n)
       : p_(p), n_(n), is_plain_(p.out.c.data == nullptr && !p.out.wide && n + 4 <= p.out.columns) {
@@ -16,7 +20,7 @@ class FourColumns {
       const int64_t column = lesser(n + i, p.out.columns - 1);
       terms_[i] =
           p.correction.by_column != nullptr ? p.correction.by_column[column] : Pack<int32_t, 2>{};
-      scales_[i] = is_plain_ ? p.out.b_scale.at<float>(column, 0, 1) : 1;
+      scales_[i] = is_plain_ && kIsRaw ? p.out.b_scale.at<float>(column, 0, 1) : 1;
       biases_[i] = is_plain_ ? p.out.bias.at<float>(column, 0, 0) : 0;
     }
   }
@@ -30,14 +34,14 @@ class FourColumns {
     const auto corrected = [&](int i) { return correct(first + i * step, sums(i)); };
     const auto scaled = [&](int i) {
       const float scale = out.a_scale.at<float>(first + i * step, 0, 1);
-      const Pack<int32_t, 4> exact = corrected(i);
+      const Pack<Total, 4> exact = corrected(i);
       Pack<float, 4> reals;
 #pragma unroll
       for (int c = 0; c < 4; ++c)
         reals.at[c] = static_cast<float>(exact.at[c]) * scales_[c] * scale + biases_[c];
       return reals;
     };
-    if (is_plain_ && !out.is_scaled() && out.dtype == DType::Int32)
+    if (kIsRaw && is_plain_ && !out.is_scaled() && out.dtype == DType::Int32)
       return store_packs<int32_t>(first, step, count, corrected);
     if (is_plain_ && out.is_scaled()) {
       if (out.dtype == DType::BFloat16) return store_packs<BFloat16>(first, step, count, scaled);
@@ -46,18 +50,22 @@ class FourColumns {
     }
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
-      Pack<int32_t, 4> exact = corrected(i);
+      Pack<Total, 4> exact = corrected(i);
 #pragma unroll 1
       for (int64_t n = n_; n < lesser(n_ + 4, out.columns); ++n) {
-        store_sum(out, first + i * step, n, exact.at[0]);
+        if constexpr (kIsRaw) {
+          store_sum(out, first + i * step, n, exact.at[0]);
+        } else {
+          store_scaled(out, first + i * step, n, exact.at[0]);
+        }
         exact = {exact.at[1], exact.at[2], exact.at[3]};
       }
     }
   }
 
  private:
-  __device__ Pack<int32_t, 4> correct(int64_t m, Pack<int32_t, 4> sums) const {
-    if (p_.correction.by_row == nullptr) return sums;
+  __device__ Pack<Total, 4> correct(int64_t m, Pack<Total, 4> sums) const {
+    if (!kIsRaw || p_.correction.by_row == nullptr) return sums;
     // The terms may wrap; their sum does not.
     const Pack<int32_t, 2> own = p_.correction.by_row[m];
     const auto times = [](uint32_t x, uint32_t y) { return x * y; };

@@ -57,6 +57,15 @@ __device__ inline void load_tile(const CUtensorMap& map, int byte, int row, uint
       : "memory");
 }
 
+// A multiple of 16 aligned bytes.
+__device__ inline void load_bytes(const void* from, int bytes, uint32_t to, Barrier& arrived) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(shared_address(&arrived))
+      : "memory");
+}
+
 // The address, 1024 bytes from one group of rows to the next, and the 128-byte swizzle.
 __device__ inline uint64_t tile_descriptor(uint32_t address) {
   return (address & 0x3ffff) >> 4 | uint64_t{1} << 16 | uint64_t{1024 >> 4} << 32 |
@@ -116,6 +125,14 @@ __device__ inline void end_products() {
 template <int kPending>
 __device__ void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Until all products are done. The empty statements keep the compiler from reading sums earlier.
+template <int kCount>
+__device__ void wait_for_sums(int32_t (&sums)[kCount]) {
+  wait_for_products<0>();
+#pragma unroll
+  for (int32_t& sum : sums) asm volatile("" : "+r"(sum)::"memory");
 }
 
 #endif

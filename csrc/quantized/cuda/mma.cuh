@@ -18,6 +18,17 @@ __device__ inline Words load_words(const uint8_t* row, int64_t at, int64_t bytes
   return at < bytes ? *reinterpret_cast<const Words*>(row + at) : Words{};
 }
 
+// The low or the high nibbles of each word, as signed bytes.
+__device__ inline Words widened(const Words& packed, int part, bool is_signed) {
+  const uint32_t sign = is_signed ? 0x08080808 : 0;
+  Words out;
+#pragma unroll
+  for (int w = 0; w < 4; ++w)
+    out.at[w] =
+        (((packed.at[w] >> 4 * part & 0x0f0f0f0f) ^ sign) + (0x80808080 - sign)) ^ 0x80808080;
+  return out;
+}
+
 #if __CUDA_ARCH__ >= 800
 #define TORCH_OPS_MMA(shape, types)                                \
   asm("mma.sync.aligned." shape ".row.col.s32." types              \

@@ -1,11 +1,9 @@
 // Brings the operands into the form that the tensor cores read, and chooses a kernel.
 #include "common/warp.cuh"
-#include "quantized/cuda/launchers.h"
+#include "quantized/cuda/mma.cuh"
 
 namespace torch_ops {
 namespace {
-
-constexpr int kFewRows = 8;
 
 // A warp sums one aligned row, and writes its part of the Correction. With the sums s and the zero
 // points z of both: sum (a - za)(b - zb) = raw - za (sb - length zb) - sa zb, and the bits that
@@ -49,7 +47,27 @@ Correction find_correction(const CudaContext& context, const AlignedProducts& p)
           terms(p.a, p.b, p.a_bytes, true), terms(p.b, p.a, p.b_bytes, false)};
 }
 
-// One word of an aligned copy.
+// 16 aligned bytes of nibbles, as 32 bytes.
+struct WidenNibbles {
+  PackedRows from;
+  int64_t vectors;  // in a row
+  Pack<uint32_t, 8>* out;
+
+  __device__ void operator()(int64_t n) const {
+    const int64_t row = n / vectors;
+    const Words packed =
+        reinterpret_cast<const Words*>(from.data + row * from.stride)[n - row * vectors];
+    const Words low = widened(packed, 0, from.is_signed);
+    const Words high = widened(packed, 1, from.is_signed);
+    Pack<uint32_t, 8> bytes;
+#pragma unroll
+    for (int w = 0; w < 8; ++w)
+      bytes.at[w] = __byte_perm(low.at[w / 2], high.at[w / 2], w % 2 == 0 ? 0x5140 : 0x7362);
+    out[n] = bytes;
+  }
+};
+
+// One word of any aligned copy.
 struct CopyWord {
   PackedRows from;
   int64_t length;
@@ -89,15 +107,21 @@ int64_t align_rows(const CudaContext& context, PackedRows& x, int64_t length, in
   const bool regroups = padded_group != group;
   const int64_t elements = regroups ? ceil_div(length, group) * padded_group : length;
   const int64_t bytes = greater<int64_t>(1, ceil_div(elements * bits, 128)) * 16;
-  const bool has_pitch = x.rows == 1 || (x.stride % 16 == 0 && x.stride >= bytes);
-  if (!regroups && bits == x.bits && 8 * bytes == length * bits && has_pitch &&
-      is_aligned<uint4>(x.data)) {
+  const bool has_pitch = x.rows == 1 || (x.stride % 16 == 0 && 8 * x.stride >= length * x.bits);
+  const bool is_whole = !regroups && length > 0 && length * x.bits % 128 == 0 && has_pitch &&
+                        is_aligned<uint4>(x.data);
+  if (is_whole && bits == x.bits) {
     if (x.rows == 1) x.stride = bytes;
     return bytes;
   }
   auto* copy = context.scratch<uint32_t>(x.rows * bytes / 4);
-  for_each(context, x.rows * bytes / 4,
-           CopyWord{x, length, bits, regroups ? group : 0, padded_group, bytes / 4, copy});
+  if (is_whole) {
+    for_each(context, x.rows * bytes / 32,
+             WidenNibbles{x, bytes / 32, reinterpret_cast<Pack<uint32_t, 8>*>(copy)});
+  } else {
+    for_each(context, x.rows * bytes / 4,
+             CopyWord{x, length, bits, regroups ? group : 0, padded_group, bytes / 4, copy});
+  }
   x.data = reinterpret_cast<const uint8_t*>(copy), x.stride = bytes, x.bits = bits;
   return bytes;
 }
@@ -105,9 +129,13 @@ int64_t align_rows(const CudaContext& context, PackedRows& x, int64_t length, in
 void inner_products(const CudaContext& context, const InnerProducts& products) {
   AlignedProducts p{products, 0, 0, {}};
   const bool has_zero_points = p.a.zero_points.data != nullptr || p.b.zero_points.data != nullptr;
-  const bool is_few = p.a.rows <= kFewRows;
-  // Nibbles are widened in registers where reading them is all the work, or where groups need it.
-  const bool keeps_nibbles = p.b.bits == 4 && (p.group > 0 || (is_few && !has_zero_points));
+  // With few rows of a, reading b is all the work, so its nibbles are widened only in registers.
+  const bool is_few = p.a.rows <= (p.group > 0 ? 64 : 8);
+  const bool fits_tma = greater(p.a.rows, p.b.rows) < 1 << 30 && p.length < 1 << 23;
+  const bool on_hopper =
+      !is_few && fits_tma && (p.group == 0 || !(has_zero_points || p.out.wide)) && has_wgmma();
+  const bool keeps_nibbles =
+      p.b.bits == 4 && !on_hopper && (p.group > 0 || (is_few && !has_zero_points));
   p.a_bytes = align_rows(context, p.a, p.length, p.a.bits == 1 ? 1 : 8, p.group);
   p.b_bytes = align_rows(context, p.b, p.length,
                          p.b.bits == 1   ? 1
@@ -116,9 +144,7 @@ void inner_products(const CudaContext& context, const InnerProducts& products) {
                          p.group);
   if (p.group == 0 && (has_zero_points || p.a.bits == 1))
     p.correction = find_correction(context, p);
-  // TMA counts rows in int32.
-  const bool fits = greater(p.a.rows, p.b.rows) < (1 << 30);
-  if (!keeps_nibbles && !is_few && fits && has_wgmma()) return wgmma_products(context, p);
+  if (on_hopper) return wgmma_products(context, p);
   mma_products(context, p);
 }
 

@@ -1,7 +1,7 @@
 // Products on any GPU, and on all of them for few rows of a or for groups. Operands go from global
 // memory straight into registers, 64 bytes of each row of b at a step.
 //
-// A warp takes 16 kB rows of b by 8 kA rows of a. For the smallest such tile, the four warps of a
+// A warp takes 16 kB rows of b by 8 kA rows of a. With kB = 1, the four warps of a
 // block share it and deal out the steps, which keeps enough of b in flight. Otherwise they take two
 // by two tiles, and share their rows through L1.
 #include "quantized/cuda/epilogue.cuh"
@@ -12,15 +12,15 @@ namespace {
 
 constexpr int kWarps = 4;
 
-// Total is int32, or the type of b's scales if there are groups.
-template <Kind kKind, bool kNibbles, class Total, int kB, int kA>
+// Total is int32, or the type of b's scales if there are groups. kZeroPoints is for groups too.
+template <Kind kKind, bool kNibbles, class Total, int kB, int kA, bool kZeroPoints = false>
 struct WarpTile {
   static constexpr bool kGrouped = !std::is_integral_v<Total>;
   static constexpr int kParts = kNibbles ? 2 : 1;
 
   struct Step {
     Words b[2 * kB];
-    Words a[kA][kParts];
+    Words a[kB > 1 ? kA : 1][kParts];  // few rows of a stay in L1, and are loaded as they are used
     Total scales[2 * kB];
   };
 
@@ -35,37 +35,33 @@ struct WarpTile {
 
   __device__ Step load(unsigned step) const {
     const int64_t at = int64_t{step} * 64 + lane_id() % 4 * 16;
+    const bool exists = int64_t{step} * 64 < p.b_bytes;
+    const unsigned group = !kGrouped || steps_in_group == 1 ? step : step / steps_in_group;
+    const PerRow& scale = p.out.b_scale;
     Step s;
 #pragma unroll
     for (int i = 0; i < 2 * kB; ++i) {
       s.b[i] = load_words(p.b.data + b_row(i) * p.b.stride, at, p.b_bytes);
-      if constexpr (kGrouped)
-        s.scales[i] = int64_t{step} * 64 < p.b_bytes
-                          ? p.out.b_scale.at<Total>(b_row(i), step / steps_in_group, 1)
-                          : 0;
+      if constexpr (kGrouped) {
+        const Total* scales = static_cast<const Total*>(scale.data) + b_row(i) * scale.row_stride;
+        s.scales[i] = exists ? scales[group * scale.group_stride] : 0;
+      }
     }
 #pragma unroll
-    for (int j = 0; j < kA * kParts; ++j) {
-      s.a[j / kParts][j % kParts] =
-          load_words(p.a.data + a_row(j / kParts * 8 + lane_id() / 4) * p.a.stride,
-                     kParts * at + j % kParts * 16, p.a_bytes);
-    }
+    for (int j = 0; j < (kB > 1 ? kA : 0); ++j) load_a(step, j, s.a[j]);
     return s;
   }
 
-  // The low or the high nibbles of each word, as signed bytes.
-  __device__ Words widened(const Words& packed, int part) const {
-    const uint32_t sign = p.b.is_signed ? 0x08080808 : 0;
-    Words out;
+  __device__ void load_a(unsigned step, int j, Words (&a)[kParts]) const {
+    const uint8_t* row = p.a.data + a_row(j * 8 + lane_id() / 4) * p.a.stride;
 #pragma unroll
-    for (int w = 0; w < 4; ++w)
-      out.at[w] =
-          (((packed.at[w] >> 4 * part & 0x0f0f0f0f) ^ sign) + (0x80808080 - sign)) ^ 0x80808080;
-    return out;
+    for (int part = 0; part < kParts; ++part)
+      a[part] = load_words(row, kParts * (int64_t{step} * 64 + lane_id() % 4 * 16) + part * 16,
+                           p.a_bytes);
   }
 
-  // The bytes of a that go with those: the even or the odd ones.
-  __device__ static Words matching(const Words (&a)[kParts], int part) {
+  // The bytes of a that go with the low or the high nibbles: the even or the odd ones.
+  __device__ static Words matching(const Words* a, int part) {
     Words out;
 #pragma unroll
     for (int w = 0; w < 4; ++w)
@@ -77,24 +73,28 @@ struct WarpTile {
   __device__ void add(const Step& s, unsigned step) {
     Words a[kA][kParts];
 #pragma unroll
-    for (int j = 0; j < kA * kParts; ++j)
-      a[j / kParts][j % kParts] =
-          kNibbles ? matching(s.a[j / kParts], j % kParts) : s.a[j / kParts][0];
+    for (int j = 0; j < kA; ++j) {
+      Words late[kParts];
+      if (kB == 1) load_a(step, j, late);
+      const Words* loaded = kB == 1 ? late : s.a[kB == 1 ? 0 : j];
+      for (int part = 0; part < kParts; ++part)
+        a[j][part] = kNibbles ? matching(loaded, part) : loaded[0];
+    }
 #pragma unroll
     for (int i = 0; i < kB; ++i) {
       Words b[2][kParts];
 #pragma unroll
       for (int h = 0; h < 2 * kParts; ++h)
         b[h / kParts][h % kParts] =
-            kNibbles ? widened(s.b[2 * i + h / kParts], h % kParts) : s.b[2 * i + h / kParts];
+            kNibbles ? widened(s.b[2 * i + h / kParts], h % kParts, p.b.is_signed)
+                     : s.b[2 * i + h / kParts];
 #pragma unroll
       for (int j = 0; j < kA; ++j) {
         if constexpr (kGrouped) {
           int32_t sums[4] = {};
           for (int part = 0; part < kParts; ++part)
             mma<kKind>(sums, b[0][part], b[1][part], a[j][part]);
-          if (p.a.zero_points.data != nullptr || p.b.zero_points.data != nullptr)
-            remove_zero_points(sums, b, a[j], i, j, step);
+          if constexpr (kZeroPoints) remove_zero_points(sums, b, a[j], i, j, step);
 #pragma unroll
           for (int at = 0; at < 4; ++at)
             totals[i][j][at] += static_cast<Total>(sums[at]) * s.scales[2 * i + at / 2];
@@ -130,13 +130,15 @@ struct WarpTile {
   }
 };
 
-template <Kind kKind, bool kNibbles, class Total, int kB, int kA>
-__global__ void __launch_bounds__(kWarps* kWarp, kB == 1 ? 4 : 2)
+template <Kind kKind, bool kNibbles, class Total, int kB, int kA, bool kZeroPoints = false>
+__global__ void __launch_bounds__(kWarps* kWarp, kB > 1                  ? 2
+                                                 : kA > 1 || kZeroPoints ? 4
+                                                                         : 7)
     mma_kernel(const __grid_constant__ AlignedProducts p, unsigned down, unsigned steps_in_group) {
   constexpr bool kShares = kB == 1;
   constexpr int kSide = kShares ? 1 : 2;
   constexpr int kInFlight = kShares ? 4 : 2;
-  using Tile = WarpTile<kKind, kNibbles, Total, kB, kA>;
+  using Tile = WarpTile<kKind, kNibbles, Total, kB, kA, kZeroPoints>;
   __shared__ Pack<Total, 4> staged[kWarps][8 * kA][4 * kB + 1];
   const int warp = threadIdx.x / kWarp;
   Tile tile{p, (int64_t{blockIdx.x % down} * kSide + warp % kSide) * 8 * kA,
@@ -169,29 +171,17 @@ __global__ void __launch_bounds__(kWarps* kWarp, kB == 1 ? 4 : 2)
     Pack<Total, 4> total = staged[warp][top + i * kRowStep][quad];
 #pragma unroll
     for (int at = 4; at < (kShares ? 4 * kWarps : 4); ++at)
-      total.at[at % 4] += staged[at / 4][top][quad].at[at % 4];
+      total.at[at % 4] += staged[at / 4][top + i * kRowStep][quad].at[at % 4];
     return total;
   };
-  if constexpr (Tile::kGrouped) {
-#pragma unroll 1
-    for (int i = 0; i < kA * kB && tile.m + top + i * kRowStep < p.a.rows; ++i) {
-      const Pack<Total, 4> total = sums(i);
-#pragma unroll
-      for (int c = 0; c < 4; ++c) {
-        if (n + c < p.out.columns)
-          store_scaled(p.out, tile.m + top + i * kRowStep, n + c, total.at[c]);
-      }
-    }
-  } else {
-    FourColumns(p, n).store_rows<kA * kB>(tile.m + top, kRowStep, sums);
-  }
+  FourColumns<Total>(p, n).template store_rows<kA * kB>(tile.m + top, kRowStep, sums);
 }
 
-template <Kind kKind, bool kNibbles, class Total, int kB, int kA>
+template <Kind kKind, bool kNibbles, class Total, int kB, int kA, bool kZeroPoints = false>
 void run(const CudaContext& context, const AlignedProducts& p) {
   constexpr int kSide = kB == 1 ? 1 : 2;
   const int64_t down = ceil_div(p.a.rows, 8 * kA * kSide);
-  launch(context, mma_kernel<kKind, kNibbles, Total, kB, kA>,
+  launch(context, mma_kernel<kKind, kNibbles, Total, kB, kA, kZeroPoints>,
          {down * ceil_div(p.b.rows, 16 * kB * kSide), kWarps * kWarp}, p, down,
          ceil_div(p.group, kNibbleStep));
 }
@@ -201,16 +191,21 @@ void run(const CudaContext& context, const AlignedProducts& p) {
 void mma_products(const CudaContext& context, const AlignedProducts& p) {
   // Large tiles need enough of both sides to fill them, and the GPU.
   const bool is_large =
-      p.a.rows > 16 && p.a.rows * p.b.rows > int64_t{2048} * context.multiprocessors;
+      p.a.rows > 64 && p.a.rows * p.b.rows > int64_t{2048} * context.multiprocessors;
   dispatch_kind(p.kind(), [&]<Kind kKind>(std::integral_constant<Kind, kKind>) {
-    if (p.b.bits != 4)
-      return is_large ? run<kKind, false, int32_t, 4, 4>(context, p)
-                      : run<kKind, false, int32_t, 1, 1>(context, p);
+    const auto choose = [&]<class Total>(Total) {
+      constexpr bool kGrouped = !std::is_integral_v<Total>;
+      if (is_large) return run<kKind, kGrouped, Total, kGrouped ? 2 : 4, 4>(context, p);
+      if (p.a.rows > 8) return run<kKind, kGrouped, Total, 1, 4>(context, p);
+      run<kKind, kGrouped, Total, 1, 1>(context, p);
+    };
+    if (p.b.bits != 4) return choose(int32_t{});
     if constexpr (kKind == Kind::SignedSigned || kKind == Kind::UnsignedSigned) {
       if (p.group == 0) return run<kKind, true, int32_t, 1, 1>(context, p);
-      if (p.out.wide) return run<kKind, true, double, 1, 1>(context, p);
-      is_large ? run<kKind, true, float, 2, 4>(context, p)
-               : run<kKind, true, float, 1, 1>(context, p);
+      if (p.out.wide) return run<kKind, true, double, 1, 1, true>(context, p);
+      if (p.a.zero_points.data != nullptr || p.b.zero_points.data != nullptr)
+        return run<kKind, true, float, 1, 2, true>(context, p);
+      choose(float{});
     }
   });
 }

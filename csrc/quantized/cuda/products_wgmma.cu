@@ -1,6 +1,6 @@
 // Products on Hopper. Each multiprocessor has one block, which goes through tiles of the output.
 // One thread keeps a ring of shared-memory stages filled, running ahead into the next tile. Each of
-// kGroups warpgroups multiplies for 64 rows of the tile, and stores them through shared memory.
+// the other warpgroups multiplies for 64 rows of the tile, and stores them through shared memory.
 #include <cudaTypedefs.h>
 
 #include "quantized/cuda/epilogue.cuh"
@@ -12,23 +12,37 @@ namespace {
 constexpr int kSlab = 64;  // the columns that a warp stores at a time
 constexpr int kBand = 16;  // tiles down that are worked on together, to share b in L2
 
-template <int kGroups>
+// With groups, Total is float: a stage is then part of one group, and brings its scales along.
+template <int kWarpgroups, int kWidth, class Sum>
 struct Shape {
-  static constexpr int kRows = 64 * kGroups;
-  static constexpr int kColumns = 128 * kGroups;
-  static constexpr int kWarps = 4 * kGroups;
-  static constexpr int kStageBytes = (kRows + kColumns) * kTileBytes;
+  using Total = Sum;
+  static constexpr bool kGrouped = !std::is_integral_v<Total>;
+  static constexpr int kRows = 64 * kWarpgroups;
+  static constexpr int kColumns = kWidth;
+  static constexpr int kWarps = 4 * kWarpgroups;
+  static constexpr int kThreads = 128 * (kWarpgroups + 1);
+  static constexpr int kTilesBytes = (kRows + kColumns) * kTileBytes;
+  static constexpr int kStageBytes = kTilesBytes + (kGrouped ? 1024 : 0);
   static constexpr int kStages = (192 << 10) / kStageBytes;
   static constexpr int kSharedBytes = 1024 + kStages * kStageBytes + kWarps * 16 * kSlab * 4;
 };
+using Small = Shape<1, 128, int32_t>;
+using Large = Shape<2, 256, int32_t>;
+using Grouped = Shape<2, 128, float>;
 
-template <Kind kKind, int kGroups>
-__global__ void __launch_bounds__(128 * kGroups + 128, 1)
+struct GroupScales {
+  const float* data;  // [groups, across * kColumns]
+  int steps_in_group;
+};
+
+template <Kind kKind, class S>
+__global__ void __launch_bounds__(S::kThreads, 1)
     wgmma_kernel(const __grid_constant__ AlignedProducts p,
                  const __grid_constant__ CUtensorMap a_map,
-                 const __grid_constant__ CUtensorMap b_map, int down, int across) {
+                 const __grid_constant__ CUtensorMap b_map, GroupScales scales, int down,
+                 int across) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using S = Shape<kGroups>;
+  using Total = typename S::Total;
   extern __shared__ uint4 shared[];
   __shared__ Barrier filled[S::kStages];
   __shared__ Barrier emptied[S::kStages];
@@ -48,14 +62,19 @@ __global__ void __launch_bounds__(128 * kGroups + 128, 1)
 
   if (warp >= S::kWarps) {
     // The last warpgroup gives its registers to the others.
-    if constexpr (kGroups > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if constexpr (S::kWarps > 4) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     for (int tile = blockIdx.x; threadIdx.x == S::kWarps * kWarp && tile < down * across;
          tile += gridDim.x) {
       const int2 first = corner(tile);
       for (int step = 0; step < steps; ++step, ++used) {
         const int s = used % S::kStages;
         emptied[s].wait((used / S::kStages + 1) % 2);
-        filled[s].arrive_and_expect(S::kStageBytes);
+        filled[s].arrive_and_expect(S::kTilesBytes + (S::kGrouped ? 4 * S::kColumns : 0));
+        if constexpr (S::kGrouped) {
+          load_bytes(
+              scales.data + int64_t{step / scales.steps_in_group} * across * S::kColumns + first.y,
+              4 * S::kColumns, stages + s * S::kStageBytes + S::kTilesBytes, filled[s]);
+        }
         load_tile(a_map, step * kTileBytes, first.x, stages + s * S::kStageBytes, filled[s]);
         load_tile(b_map, step * kTileBytes, first.y,
                   stages + s * S::kStageBytes + S::kRows * kTileBytes, filled[s]);
@@ -64,13 +83,15 @@ __global__ void __launch_bounds__(128 * kGroups + 128, 1)
     return;
   }
 
-  if constexpr (kGroups > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+  if constexpr (S::kWarps > 4) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
   // [16 rows][16 quads], with the quads swizzled by row.
-  auto* staged = reinterpret_cast<Pack<int32_t, 4>*>(shared) +
-                 (stages - shared_address(shared) + S::kStages * S::kStageBytes) / 16 + warp * 256;
+  char* first_stage = reinterpret_cast<char*>(shared) + (stages - shared_address(shared));
+  auto* staged =
+      reinterpret_cast<Pack<Total, 4>*>(first_stage + S::kStages * S::kStageBytes) + warp * 256;
   const auto quad_at = [&](int row, int quad) { return staged + row * 16 + (quad ^ row % 4 * 2); };
   int32_t sums[S::kColumns / 2] = {};
   for (int tile = blockIdx.x; tile < down * across; tile += gridDim.x) {
+    float totals[S::kGrouped ? S::kColumns / 2 : 1] = {};
     for (int step = 0; step < steps; ++step, ++used) {
       const int s = used % S::kStages;
       const uint64_t a = tile_descriptor(stages + s * S::kStageBytes + warp / 4 * 64 * kTileBytes);
@@ -79,22 +100,42 @@ __global__ void __launch_bounds__(128 * kGroups + 128, 1)
       begin_products();
 #pragma unroll
       for (int k = 0; k < kTileBytes / 32; ++k)
-        wgmma<kKind>(sums, a + 2 * k, b + 2 * k, step > 0 || k > 0);
+        wgmma<kKind>(sums, a + 2 * k, b + 2 * k, (step > 0 && !S::kGrouped) || k > 0);
       end_products();
-      wait_for_products<1>();
-      if (step > 0 && lane_id() == 0) emptied[(used - 1) % S::kStages].arrive();
-    }
-    wait_for_products<0>();
-    if (lane_id() == 0) emptied[(used - 1) % S::kStages].arrive();
+      if constexpr (S::kGrouped) {
+        // Meanwhile the other warpgroup has the tensor cores.
+        wait_for_sums(sums);
+        const auto* own = reinterpret_cast<const Pack<float, 2>*>(first_stage + s * S::kStageBytes +
+                                                                  S::kTilesBytes) +
+                          lane_id() % 4;
 #pragma unroll
-    for (int32_t& sum : sums) asm volatile("" : "+r"(sum)::"memory");  // they exist only from here
+        for (int at = 0; at < S::kColumns / 2; ++at)
+          totals[at] += static_cast<float>(sums[at]) * own[at / 4 * 4].at[at % 2];
+        __syncwarp();
+        if (lane_id() == 0) emptied[s].arrive();
+      } else {
+        wait_for_products<1>();
+        if (step > 0 && lane_id() == 0) emptied[(used - 1) % S::kStages].arrive();
+      }
+    }
+    if constexpr (!S::kGrouped) {
+      wait_for_sums(sums);
+      if (lane_id() == 0) emptied[(used - 1) % S::kStages].arrive();
+    }
+    const auto total = [&](int at) -> Total {
+      if constexpr (S::kGrouped) {
+        return totals[at];
+      } else {
+        return sums[at];
+      }
+    };
 
     const int2 first = corner(tile);
     const int top = first.x + 16 * warp;
 #pragma unroll 1
     for (int slab = 0; slab < S::kColumns / kSlab; ++slab) {
       if (top >= p.a.rows || first.y + slab * kSlab >= p.b.rows) break;
-      const FourColumns columns(p, first.y + slab * kSlab + lane_id() % 16 * 4);
+      const FourColumns<Total> columns(p, first.y + slab * kSlab + lane_id() % 16 * 4);
       // Registers have no run-time index, and unrolling the outer loop would copy all the rest.
 #pragma unroll
       for (int own = 0; own < S::kColumns / kSlab; ++own) {
@@ -102,8 +143,8 @@ __global__ void __launch_bounds__(128 * kGroups + 128, 1)
 #pragma unroll
         for (int pair = 0; pair < kSlab / 4; ++pair) {
           auto* quad = quad_at(pair % 2 * 8 + lane_id() / 4, pair / 2 * 2 + lane_id() / 2 % 2);
-          reinterpret_cast<int2*>(quad)[lane_id() % 2] = {sums[own * 32 + 2 * pair],
-                                                          sums[own * 32 + 2 * pair + 1]};
+          reinterpret_cast<Pack<Total, 2>*>(quad)[lane_id() % 2] = {total(own * 32 + 2 * pair),
+                                                                    total(own * 32 + 2 * pair + 1)};
         }
       }
       __syncwarp();
@@ -136,19 +177,29 @@ CUtensorMap tile_map(const PackedRows& x, int64_t bytes, int rows) {
   return map;
 }
 
-template <int kGroups>
+template <class S>
 int64_t count_tiles(const AlignedProducts& p) {
-  return ceil_div(p.a.rows, Shape<kGroups>::kRows) * ceil_div(p.b.rows, Shape<kGroups>::kColumns);
+  return ceil_div(p.a.rows, S::kRows) * ceil_div(p.b.rows, S::kColumns);
 }
 
-template <Kind kKind, int kGroups>
-void run(const CudaContext& context, const AlignedProducts& p) {
-  using S = Shape<kGroups>;
-  launch(context, wgmma_kernel<kKind, kGroups>,
-         {lesser<int64_t>(count_tiles<kGroups>(p), context.multiprocessors), 128 * kGroups + 128,
-          S::kSharedBytes},
-         p, tile_map(p.a, p.a_bytes, S::kRows), tile_map(p.b, p.b_bytes, S::kColumns),
-         ceil_div(p.a.rows, S::kRows), ceil_div(p.b.rows, S::kColumns));
+template <Kind kKind, class S>
+void run(const CudaContext& context, const AlignedProducts& p, GroupScales scales = {}) {
+  launch(
+      context, wgmma_kernel<kKind, S>,
+      {lesser<int64_t>(count_tiles<S>(p), context.multiprocessors), S::kThreads, S::kSharedBytes},
+      p, tile_map(p.a, p.a_bytes, S::kRows), tile_map(p.b, p.b_bytes, S::kColumns), scales,
+      ceil_div(p.a.rows, S::kRows), ceil_div(p.b.rows, S::kColumns));
+}
+
+GroupScales by_group(const CudaContext& context, const AlignedProducts& p) {
+  const int64_t width = ceil_div(p.b.rows, Grouped::kColumns) * Grouped::kColumns;
+  const int64_t count = ceil_div(p.length, p.group) * width;
+  auto* data = context.scratch<float>(count);
+  for_each(context, count,
+           [data, width, rows = p.b.rows, scale = p.out.b_scale] __device__(int64_t at) {
+             data[at] = at % width < rows ? scale.at<float>(at % width, at / width, 1) : 0;
+           });
+  return {data, static_cast<int>(ceil_div(p.group, kTileBytes))};
 }
 
 }  // namespace
@@ -156,16 +207,19 @@ void run(const CudaContext& context, const AlignedProducts& p) {
 // For any target but sm_90a the kernel is empty, and so has no barriers.
 bool has_wgmma() {
   cudaFuncAttributes attributes;
-  check_cuda(cudaFuncGetAttributes(&attributes, wgmma_kernel<Kind::SignedSigned, 1>));
+  check_cuda(cudaFuncGetAttributes(&attributes, wgmma_kernel<Kind::SignedSigned, Small>));
   return attributes.sharedSizeBytes > 0;
 }
 
 void wgmma_products(const CudaContext& context, const AlignedProducts& p) {
   // A small tile is a quarter of the work, but takes over a third of the time.
   const auto waves = [&](int64_t tiles) { return ceil_div(tiles, context.multiprocessors); };
-  const bool small = 2 * waves(count_tiles<1>(p)) < 5 * waves(count_tiles<2>(p));
+  const bool small = 2 * waves(count_tiles<Small>(p)) < 5 * waves(count_tiles<Large>(p));
+  if (p.group > 0 && p.a.is_signed)
+    return run<Kind::SignedSigned, Grouped>(context, p, by_group(context, p));
+  if (p.group > 0) return run<Kind::UnsignedSigned, Grouped>(context, p, by_group(context, p));
   dispatch_kind(p.kind(), [&]<Kind kKind>(std::integral_constant<Kind, kKind>) {
-    small ? run<kKind, 1>(context, p) : run<kKind, 2>(context, p);
+    small ? run<kKind, Small>(context, p) : run<kKind, Large>(context, p);
   });
 }
 
