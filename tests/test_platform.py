@@ -49,10 +49,18 @@ def test_code_for_another_gpu_is_an_error(tmp_path):
     assert "The library was not built for this GPU" in result.stdout
 
 
-def test_cpu_kernels_without_avx2():
-    selection = ("-k", "(matches_reference or random) and not cuda", "-p", "no:cacheprovider")
+@pytest.mark.parametrize(("capability", "families"), [("default", "test_"), ("avx2", "quantized")])
+def test_cpu_kernels_of_older_processors(capability, families):
+    if capability == "avx2" and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("the other tests run these kernels, or this processor cannot")
+    selection = (
+        "-k",
+        f"(matches_reference or random) and {families} and not cuda",
+        "-p",
+        "no:cacheprovider",
+    )
     result = run(
-        sys.executable, "-m", "pytest", "-q", *selection, TESTS, ATEN_CPU_CAPABILITY="default"
+        sys.executable, "-m", "pytest", "-q", *selection, TESTS, ATEN_CPU_CAPABILITY=capability
     )
     assert result.returncode == 0, result.stdout
 
