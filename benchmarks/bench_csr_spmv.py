@@ -8,17 +8,13 @@ from functools import partial
 import cusparse
 import scipy.sparse
 import torch
-from harness import SHARED, cpu_time, gpu_time, print_head, print_row, workloads
+from harness import SHARED, cpu_time, gpu_time, microseconds, print_head, print_row, workloads
 from torch import Tensor
 
 from torch_ops import CsrMatrix, csr_spmv
 
 WORKLOADS = workloads()
 Matrices = Iterable[tuple[str, Tensor]]
-
-
-def microseconds(function: Callable[[], object], runs: int = 9) -> float:
-    return 1000 * gpu_time(function, runs, cold=True)
 
 
 def parts(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:

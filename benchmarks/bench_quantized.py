@@ -3,16 +3,12 @@
 from functools import partial
 
 import torch
-from harness import cpu_time, gpu_time, print_head, print_row
+from harness import cpu_time, microseconds, print_head, print_row
 from torch import Tensor
 
 from torch_ops import hamming_topk, nn, quantized_inner_product, unpack_bits
 
 SHAPES = [(1, 14336, 4096), (32, 14336, 4096), (256, 14336, 4096), (4096,) * 3, (8192,) * 3]
-
-
-def microseconds(function: "partial[object]") -> float:
-    return 1000 * gpu_time(function, 9, cold=True)
 
 
 def random_bytes(rows: int, size: int, device: str = "cuda") -> Tensor:

@@ -40,6 +40,11 @@ def gpu_time(function: Callable[[], object], runs: int = 7, cold: bool = False) 
     return statistics.median(times[2:])
 
 
+def microseconds(function: Callable[[], object], runs: int = 9) -> float:
+    """On the GPU, from a cold L2 and without the launch time."""
+    return 1000 * gpu_time(function, runs, cold=True)
+
+
 def cpu_time(function: Callable[[], object], runs: int = 15) -> float:
     """The median in milliseconds, after two calls to warm up."""
     times = []

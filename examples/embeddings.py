@@ -21,7 +21,7 @@ from transformers import AutoModel, AutoTokenizer
 import torch_ops
 
 QUERIES = 300
-FOLDERS = [Path(module.__file__).parent for module in (numpy, scipy, torch)]
+FOLDERS = [Path(module.__path__[0]) for module in (numpy, scipy, torch)]
 
 
 def docstrings(count: int) -> list[str]:

@@ -20,7 +20,7 @@ Tensor reduced_like(const Tensor& gradient, const Tensor& input) {
 // The values of 8- or 4-bit rows, less their zero points.
 Tensor steps_of(const Tensor& packed, int64_t bits, const OptionalTensor& zero_point,
                 const c10::SymInt& group, const c10::SymInt& length, at::ScalarType type) {
-  const Tensor values = (bits == 4 ? unpack_int4(packed, length) : packed).to(type);
+  Tensor values = (bits == 4 ? unpack_int4(packed, length) : packed).to(type);
   if (!zero_point) return values;
   return values -
          (zero_point->dim() == 0 ? *zero_point : spread_groups(*zero_point, group, length));

@@ -138,7 +138,7 @@ Tensor bit_places(const Tensor& like) {
 
 Tensor first_elements(const Tensor& unpacked, int64_t in_a_byte,
                       std::optional<c10::SymInt> length) {
-  const Tensor flat = unpacked.flatten(-2);
+  Tensor flat = unpacked.flatten(-2);
   if (!length) return flat;
   TORCH_CHECK(*length >= 0 && (*length + in_a_byte - 1) / in_a_byte == unpacked.sym_size(-2),
               "length must end in the last of ", unpacked.sym_size(-2), " bytes, got ", *length);

@@ -42,7 +42,7 @@ Tensor quantized_inner_product(const Tensor& a, const Tensor& b, const OptionalT
   const int64_t bits_of_a = a_bits.value_or(bits);
   for (const int64_t count : {bits, bits_of_a})
     TORCH_CHECK(count == 1 || count == 4 || count == 8, "bits must be 8, 4 or 1, got ", count);
-  const c10::SymInt elements = length.value_or(a.sym_size(-1) * (8 / bits_of_a));
+  const c10::SymInt elements = std::move(length).value_or(a.sym_size(-1) * (8 / bits_of_a));
   TORCH_CHECK(elements >= 0, "length must be at least 0, got ", elements);
   const c10::SymIntArrayRef a_rows = a.sym_sizes().slice(0, a.dim() - 1);
   const c10::SymIntArrayRef b_rows = b.sym_sizes().slice(0, b.dim() - 1);

@@ -49,7 +49,7 @@ class SparseLinear(torch.nn.Module):
     ) -> "SparseLinear":
         """From the entries that are not 0 of a pruned `nn.Linear`, or of a weight and its bias."""
         if isinstance(dense, torch.nn.Linear):
-            dense, bias = dense.weight, dense.bias if bias is None else bias
+            return cls.from_dense(dense.weight, dense.bias if bias is None else bias)
         layer = cls(dense.detach(), bias=bias is not None)
         if bias is not None and layer.bias is not None:
             layer.bias.detach().copy_(bias.detach())

@@ -23,7 +23,7 @@ struct Operands {
   // For k = 1 and good columns. SIMD lanes take adjacent entries; gather instructions are no faster
   // than filling them one by one.
   A short_dot(int64_t e, int64_t end) const {
-    constexpr int kVector = 16 / sizeof(A);
+    constexpr int64_t kVector = 16 / sizeof(A);
     using Lanes [[gnu::vector_size(16)]] = A;
     const auto terms = [&](int64_t first) {
       Lanes left;

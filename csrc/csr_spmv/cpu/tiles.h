@@ -56,7 +56,7 @@ void read_columns(const Index* index, int64_t columns, int32_t* buffer, CheckedT
   Bits<Index> largest = 0;
   // Four quarters at once, so that each maximum does not wait for the one before.
   const auto at = [&](int64_t e) { return static_cast<Bits<Index>>(index[e]); };
-  const int64_t quarter = tile.entries / 32 * 8;
+  const int64_t quarter = int64_t{tile.entries} / 32 * 8;
   for (int64_t e = 0; e < quarter; ++e) {
     largest = std::max(largest, std::max(std::max(at(e), at(e + quarter)),
                                          std::max(at(e + 2 * quarter), at(e + 3 * quarter))));
