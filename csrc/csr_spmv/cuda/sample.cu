@@ -11,13 +11,21 @@ constexpr int kThreads = 256;
 constexpr int kCount = kBlockItems / kThreads;
 
 // Sets row_of[e] for the tile's entries, followed by the rows' bounds. Under broken offsets it is
-// any row of the tile.
+// 0.
 __device__ void find_rows(const Lists& m, const Tiles& tiles, const Tile& tile, int16_t* row_of) {
   const TileRows<kThreads> rows{tile, row_of + tile.entries, static_cast<int>(threadIdx.x),
                                 tiles.faults};
   rows.load(m);
   block::fill(row_of, tile.entries, int16_t{0});
   __syncthreads();
+  bool falls = false;
+  for (int r = threadIdx.x; r <= tile.rows; r += kThreads)
+    falls |= rows.bounds[r + 1] < max(0, rows.bounds[r]);
+  if (__syncthreads_or(falls)) {
+    // The rows overlap, and their threads would race.
+    tiles.faults->offsets = 1;
+    return;
+  }
   rows.for_each(0, [&](int r, int first, int end, int step, int) {
     for (int e = first; e < end; e += step) row_of[e] = static_cast<int16_t>(r);
   });
