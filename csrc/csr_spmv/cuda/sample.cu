@@ -10,8 +10,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kCount = kBlockItems / kThreads;
 
-// Sets row_of[e] for the tile's entries, followed by the rows' bounds. Under broken offsets it is
-// 0.
+// Sets row_of[e] for the tile's entries, or to 0 under broken offsets. The rows' bounds follow.
 __device__ void find_rows(const Lists& m, const Tiles& tiles, const Tile& tile, int16_t* row_of) {
   const TileRows<kThreads> rows{tile, row_of + tile.entries, static_cast<int>(threadIdx.x),
                                 tiles.faults};
