@@ -10,6 +10,11 @@ namespace torch_ops {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
+// An absent argument is saved as an undefined tensor.
+inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
+
 template <class Function, class Out, class... Args>
 auto apply_with_signature(Out (* /*forward*/)(AutogradContext*, Args...)) {
   return +[](Args... args) -> Out { return Function::apply(args...); };

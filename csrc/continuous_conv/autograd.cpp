@@ -13,10 +13,6 @@ enum Input { kInpPositions = 3, kOutPositions, kExtents, kOffset, kWeights, kInp
 using Gradients = std::array<Tensor, kInputs>;
 using Needs = std::array<bool, kInputs>;
 
-OptionalTensor if_defined(const Tensor& tensor) {
-  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
-}
-
 void accumulate(Tensor& total, const Tensor& part) {
   total = total.defined() ? total + part : part;
 }

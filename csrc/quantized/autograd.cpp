@@ -9,10 +9,6 @@
 namespace torch_ops {
 namespace {
 
-OptionalTensor if_defined(const Tensor& tensor) {
-  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
-}
-
 Tensor reduced_like(const Tensor& gradient, const Tensor& input) {
   return at::sum_to(gradient, input.sym_sizes()).to(input.options());
 }

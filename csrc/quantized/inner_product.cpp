@@ -50,9 +50,6 @@ Tensor quantized_inner_product(const Tensor& a, const Tensor& b, const OptionalT
   shape.insert(shape.end(), b_rows.begin(), b_rows.end());
 
   const bool is_scaled = a_scale || b_scale || bias;
-  const auto is_wide = [](const OptionalTensor& x) {
-    return x && x->scalar_type() == at::kDouble && !is_number(*x);
-  };
   const at::ScalarType real =
       is_wide(a_scale) || is_wide(b_scale) || is_wide(bias) ? at::kDouble : at::kFloat;
   QuantizedProduct p{a.unsqueeze(0).flatten(0, -2),

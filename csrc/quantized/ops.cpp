@@ -61,9 +61,6 @@ void check_product(const QuantizedProduct& p) {
 }
 
 void run_product(const QuantizedProduct& p, const Tensor& out) {
-  const auto is_wide = [](const OptionalTensor& x) {
-    return x && x->scalar_type() == at::kDouble && !is_number(*x);
-  };
   const bool wide =
       p.out_dtype == at::kDouble || is_wide(p.a_scale) || is_wide(p.b_scale) || is_wide(p.bias);
   std::vector<Tensor> owned;

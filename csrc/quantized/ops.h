@@ -11,6 +11,11 @@ namespace torch_ops {
 
 inline constexpr std::array kByteTypes = {at::kChar, at::kByte};
 
+// Whether a scale or bias asks for float64. A Python number does not.
+inline bool is_wide(const OptionalTensor& x) {
+  return x && x->scalar_type() == at::kDouble && !is_number(*x);
+}
+
 // A matrix of bytes whose rows are contiguous, and a view that borrows from one.
 Tensor with_contiguous_rows(const Tensor& matrix);
 PackedRows packed_rows(const Tensor& matrix, int64_t bits);
