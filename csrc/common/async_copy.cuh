@@ -1,7 +1,7 @@
 // Copies from global to shared memory that hold no register while they are in flight.
 #pragma once
 
-#include <cstdint>
+#include "common/cuda.cuh"
 
 namespace torch_ops {
 
@@ -10,8 +10,7 @@ __device__ inline void copy_async(void* to, const void* from, bool wanted = true
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :
-               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(to))),
-                 "l"(__cvta_generic_to_global(from)), "r"(wanted ? 16 : 0)
+               : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(wanted ? 16 : 0)
                : "memory");
 #else
   *static_cast<uint4*>(to) = wanted ? *static_cast<const uint4*>(from) : uint4{};

@@ -131,6 +131,10 @@ __device__ inline int64_t global_thread_id() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }
 
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
 template <class Body>
 __global__ void for_each_kernel(int64_t count, Body body) {
   if (const int64_t i = global_thread_id(); i < count) body(i);

@@ -70,6 +70,19 @@ inline bool is_number(const Tensor& tensor) {
 // huge pages, as NumPy's arrays do, since page faults would otherwise take longer than the kernel.
 Tensor new_output(c10::SymIntArrayRef shape, const at::TensorOptions& options);
 
+// Tells one tensor's contents from another's, as far as torch can.
+struct Stamp {
+  const void* data;
+  int64_t size;
+  int64_t version;
+
+  explicit Stamp(const Tensor& tensor)
+      : data(tensor.const_data_ptr()),
+        size(tensor.numel()),
+        version(tensor.is_inference() ? 0 : tensor._version()) {}
+  bool operator==(const Stamp&) const = default;
+};
+
 // `count` slots for report_fault, all clear.
 Tensor new_faults(int64_t count, c10::Device device);
 

@@ -73,12 +73,36 @@ TORCH_OPS_HD Dual<T> root(const Dual<T>& x) {
   return chain(x, r, r > 0 ? T(0.5) / r : 0);
 }
 
+// On the GPU these two are good to two units in the last place, and a tenth of the instructions.
+template <class N>
+TORCH_OPS_HD N quick_root(const N& x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<N, float>) {
+    float r;
+    asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x));
+    return r;
+  }
+#endif
+  return root(x);
+}
+template <class N>
+TORCH_OPS_HD N quick_quotient(const N& a, const N& b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<N, float>) return __fdividef(a, b);
+#endif
+  return a / b;
+}
+
 constexpr double kPi = 3.141592653589793;
 
 // cos(pi x)
 template <class T>
 TORCH_OPS_HD T cos_pi(T x) {
+#ifdef __CUDA_ARCH__
+  return sizeof(T) == 4 ? cospif(x) : cospi(x);
+#else
   return std::cos(T(kPi) * x);
+#endif
 }
 template <class T>
 TORCH_OPS_HD Dual<T> cos_pi(const Dual<T>& x) {

@@ -15,32 +15,40 @@ struct Edge {
                     // positive
 };
 
+// Edge k of row i, whose column j has been read and checked.
 template <class T>
-TORCH_OPS_HD Edge<T> read_edge(const Geometry& g, int64_t i, int64_t k) {
+TORCH_OPS_HD Edge<T> read_edge(const Geometry& g, int64_t i, int64_t k, int64_t j) {
   const Edge<T> bad{{}, {}, poison<T>(), -1};
-  const int64_t j = g.lists.column(k);
   if (j < 0) return bad;
-
-  const T* extents = static_cast<const T*>(g.extents);
-  if (extents != nullptr) extents += (g.transposed ? j : i) * g.extents_point_stride;
-  const T extent = extents != nullptr ? extents[0] : static_cast<T>(g.extent);
-  const T common = 2 / extent;
-  const bool by_axis = g.extents_axis_stride != 0;
-  const Vector<T> scale{common, by_axis ? 2 / extents[1] : common,
-                        by_axis ? 2 / extents[2] : common};
-  const bool positive = extent > 0 && (!by_axis || (extents[1] > 0 && extents[2] > 0));
-
-  const T* row = static_cast<const T*>(g.row_positions) + 3 * i;
-  const T* column = static_cast<const T*>(g.column_positions) + 3 * j;
-  const T sign = g.transposed ? -1 : 1;
-  const auto along = [&](int a) { return sign * (column[a] - row[a]) * scale[a]; };
-  const Vector<T> q{along(0), along(1), along(2)};
-  if (!positive || !std::isfinite(q.squared_norm())) return bad;
-
   const T* weights = static_cast<const T*>(g.weights);
   const T weight =
       weights == nullptr ? 1 : weights[g.weight_order != nullptr ? g.weight_order[k] : k];
+  const T* row = static_cast<const T*>(g.row_positions) + 3 * i;
+  const T* column = static_cast<const T*>(g.column_positions) + 3 * j;
+  const Vector<T> d{column[0] - row[0], column[1] - row[1], column[2] - row[2]};
+
+  const auto common = static_cast<T>(g.scale);
+  Vector<T> scale{common, common, common};
+  bool positive = true;
+  if (g.extents != nullptr) {
+    const T* extents =
+        static_cast<const T*>(g.extents) + (g.transposed ? j : i) * g.extents_point_stride;
+    const T first = 2 / extents[0];
+    const bool by_axis = g.extents_axis_stride != 0;
+    scale = {first, by_axis ? 2 / extents[1] : first, by_axis ? 2 / extents[2] : first};
+    positive = extents[0] > 0 && (!by_axis || (extents[1] > 0 && extents[2] > 0));
+  }
+
+  const T sign = g.transposed ? -1 : 1;
+  const auto along = [&](int a) { return sign * d[a] * scale[a]; };
+  const Vector<T> q{along(0), along(1), along(2)};
+  if (!positive || !std::isfinite(q.squared_norm())) return bad;
   return {q, scale, weight, static_cast<int32_t>(j)};
+}
+
+template <class T>
+TORCH_OPS_HD Edge<T> read_edge(const Geometry& g, int64_t i, int64_t k) {
+  return read_edge<T>(g, i, k, g.lists.column(k));
 }
 
 // One axis of the filter. Its grid coordinate t has the cell centres at 0 to size - 1, and all
@@ -127,6 +135,23 @@ struct Taps {
     }
   }
 };
+
+#ifdef __CUDACC__
+// The weight of a cell at this distance from a settled coordinate.
+__device__ inline float hat(float distance) {
+  return __saturatef(1 - fabsf(distance));
+}
+
+// Like Taps, but the cells are always `first` and the next, which an axis of one cell lacks.
+struct Span {
+  int first;
+  float weight[2];
+
+  __device__ Span(float t, int size)
+      : first(max(min(static_cast<int>(t), size - 2), 0)),
+        weight{hat(t - first), hat(t - first - 1)} {}
+};
+#endif
 
 // The eight cells around a sample. Bits 0, 1 and 2 of a corner's number are its side in x, y and z.
 template <class T>

@@ -33,17 +33,17 @@ TORCH_OPS_HD Vector<N> map_volume_preserving(const Vector<N>& q) {
   constexpr T kTiny = T(1e-12);
   const N rho2 = q.x * q.x + q.y * q.y;
   const N n2 = rho2 + q.z * q.z;
-  const N n = root(n2);
+  const N n = quick_root(n2);
   const bool cap = T(1.25) * value_of(q.z) * value_of(q.z) > value_of(rho2);
   const N z = cap ? (value_of(q.z) < 0 ? -n : n) : T(1.5) * q.z;
-  const N sigma2 = cap ? T(3) * n / (n + magnitude(q.z)) * rho2 : n2;
+  const N sigma2 = cap ? quick_quotient(T(3) * n, n + magnitude(q.z)) * rho2 : n2;
 
   const bool along_x = magnitude(value_of(q.y)) <= magnitude(value_of(q.x));
   const N major = along_x ? q.x : q.y;
   const N minor = along_x ? q.y : q.x;
-  const N sigma = root(sigma2);
+  const N sigma = quick_root(sigma2);
   const N a = value_of(major) < 0 ? -sigma : sigma;
-  const N b = a * unit_atan(minor / major);
+  const N b = a * unit_atan(quick_quotient(minor, major));
   const bool at_centre = value_of(n2) < kTiny;
   const bool on_axis = at_centre | (value_of(sigma2) < kTiny);
   return {on_axis ? N(0) : along_x ? a : b, on_axis ? N(0) : along_x ? b : a, at_centre ? N(0) : z};
@@ -65,7 +65,7 @@ TORCH_OPS_HD N window_at(Window window, const Vector<N>& q) {
   const N r2 = q.squared_norm();
   if (!(value_of(r2) < 1)) return N(0);
   if (window == Window::Poly6) return (N(1) - r2) * (N(1) - r2) * (N(1) - r2);
-  const N r = root(r2);
+  const N r = quick_root(r2);
   const N s = N(1) - r;
   switch (window) {
     case Window::Spiky:

@@ -21,7 +21,7 @@ struct Geometry {
   // Displacements run from the row to the column and extents belong to rows, or both the other way.
   bool transposed;
 
-  double extent;        // used if extents is null
+  double scale;         // 2 / extent, used if extents is null
   const void* extents;  // [points, 3] through the two strides, either of which may be 0
   int extents_point_stride;
   int extents_axis_stride;
@@ -102,6 +102,41 @@ struct EdgeGradientParams {
   void* weights;                    // [edges]
 };
 
+// [cells, A, B], with any strides.
+template <class Pointer>
+struct FilterView {
+  Pointer data;
+  int64_t strides[3];
+
+  template <class T>
+  TORCH_OPS_HD T& at(int64_t cell, int64_t a, int64_t b) const {
+    return static_cast<T*>(data)[cell * strides[0] + a * strides[1] + b * strides[2]];
+  }
+};
+
+// Both stages for all rows: see Sweep in stages.cpp. Everything has the type of the columns'
+// values.
+struct SweepParams {
+  Geometry geometry;
+  const int32_t* order;                  // as in Chunk
+  PointRows<const void*> column_values;  // [columns, A]
+  int64_t outputs;                       // B
+  FilterView<const void*> filters;
+  const void* row_values;           // [rows, B]
+  void* row_result;                 // [rows, B] or null
+  FilterView<void*> filter_result;  // its data may be null
+};
+
+// The stages in the other order, for few outputs: each column's values have already met each cell.
+struct TableParams {
+  static constexpr int kWidth = 4;  // the outputs, padded
+
+  Geometry geometry;
+  const int32_t* order;
+  const float* table;  // [columns, cells, kWidth]
+  PointRows<void*> out;
+};
+
 PatchLayout patch_layout(const CpuContext&, DType, int64_t channels);
 PatchLayout patch_layout(const CudaContext&, DType, int64_t channels);
 
@@ -109,10 +144,11 @@ PatchLayout patch_layout(const CudaContext&, DType, int64_t channels);
 int64_t chunk_bytes(const CpuContext&);
 int64_t chunk_bytes(const CudaContext&);
 
-// The rows in an order in which those close in space follow each other, so that the features they
-// share are still in cache. Null where sorting costs more than it saves.
-const int32_t* spatial_order(const CpuContext&, const Geometry&, DType);
-const int32_t* spatial_order(const CudaContext&, const Geometry&, DType);
+// The features as build_patches reads them: these, or a copy in the layout's type and width.
+PointRows<const void*> patch_features(const CpuContext&, const Geometry&, PointRows<const void*>,
+                                      PatchLayout);
+PointRows<const void*> patch_features(const CudaContext&, const Geometry&, PointRows<const void*>,
+                                      PatchLayout);
 
 void build_patches(const CpuContext&, const PatchParams&);
 void build_patches(const CudaContext&, const PatchParams&);
@@ -122,5 +158,13 @@ void store_rows(const CpuContext&, const StoreParams&);
 void store_rows(const CudaContext&, const StoreParams&);
 void edge_gradients(const CpuContext&, const EdgeGradientParams&);
 void edge_gradients(const CudaContext&, const EdgeGradientParams&);
+
+// The rows in an order in which those close in space follow each other, so that the features they
+// share are still in cache. The CPU prefetches instead.
+void spatial_order(const CudaContext&, const Geometry&, DType, int32_t* order);
+
+// False, with nothing done, unless the GPU has kernels of ours for both stages.
+bool try_whole_sweep(const CudaContext&, const SweepParams&);
+void sample_table(const CudaContext&, const TableParams&);
 
 }  // namespace torch_ops

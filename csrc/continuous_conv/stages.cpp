@@ -7,10 +7,16 @@
 #include <ATen/ops/mm.h>
 #include <ATen/ops/zeros.h>
 
-#include "segments/ops.h"
+#include "neighbors/cache.h"
 
 namespace torch_ops {
 namespace {
+
+template <class Context>
+constexpr bool kOnGpu = std::is_same_v<Context, CudaContext>;
+
+// Below this the features fit in L2 whatever their order.
+constexpr int64_t kOrderRowsFrom = 1 << 16;
 
 // The edges by output point, with the tensors that the view borrows from.
 struct OwnedGeometry {
@@ -18,6 +24,7 @@ struct OwnedGeometry {
   Tensor row_splits;
   std::vector<Tensor> owned;
   Geometry view{};
+  bool is_inverted = false;
 
   OwnedGeometry(const Convolution& c, FilterOptions options)
       : index(c.index.contiguous()), row_splits(c.row_splits.contiguous()) {
@@ -27,12 +34,13 @@ struct OwnedGeometry {
     };
     const auto cells = [&](int axis) { return static_cast<int>(c.filters.size(axis)); };
     const bool number = is_number(c.extents);
+    const double extent = number ? c.extents.item<double>() : 1;
     const int axes = c.extents.dim() == 2 ? static_cast<int>(c.extents.size(1)) : 1;
     view = {.lists = lists_of(index, row_splits, c.features.size(0)),
             .row_positions = real(c.out_positions),
             .column_positions = real(c.inp_positions),
             .transposed = c.transposed,
-            .extent = number ? c.extents.item<double>() : 0,
+            .scale = type == at::kFloat ? 2 / static_cast<float>(extent) : 2 / extent,
             .extents = number ? nullptr : real(c.extents),
             .extents_point_stride = c.extents.numel() > axes ? axes : 0,
             .extents_axis_stride = axes == 3 && c.extents.numel() > 0 ? 1 : 0,
@@ -48,12 +56,29 @@ struct OwnedGeometry {
 
   // From here on the view has the edges by input point.
   void invert() {
-    const InvertedLists inverse = invert_lists(index, row_splits, view.lists.columns);
+    const InvertedLists inverse = remembered_inverse(index, row_splits, view.lists.columns);
     owned.insert(owned.end(), {inverse.index, inverse.row_splits, inverse.edges});
     view.lists = lists_of(inverse.index, inverse.row_splits, view.lists.rows);
     view.weight_order = inverse.edges.const_data_ptr<int64_t>();
     view.transposed = !view.transposed;
     std::swap(view.row_positions, view.column_positions);
+    is_inverted = true;
+  }
+
+  // In which to visit the view's rows. Null where sorting costs more than it saves.
+  template <class Context>
+  const int32_t* order(const Context& context, DType dtype) {
+    if constexpr (kOnGpu<Context>) {
+      const int64_t rows = view.lists.rows;
+      if (rows < kOrderRowsFrom || view.lists.entries < 2 * rows) return nullptr;
+      owned.push_back(remembered_order(index, row_splits, is_inverted, rows, [&] {
+        Tensor order = at::empty({rows}, index.options().dtype(at::kInt));
+        spatial_order(context, view, dtype, order.data_ptr<int32_t>());
+        return order;
+      }));
+      return owned.back().const_data_ptr<int32_t>();
+    }
+    return nullptr;
   }
 };
 
@@ -63,15 +88,14 @@ PointRows<const void*> rows_of(const Tensor& matrix) {
 
 // Calls body(chunk) for all rows, given the scratch memory that each takes.
 template <class Context, class Body>
-void for_each_chunk(const Context& context, const Geometry& geometry, DType dtype,
+void for_each_chunk(const Context& context, const Geometry& geometry, const int32_t* order,
                     int64_t row_bytes, const Body& body) {
   int64_t size = std::max<int64_t>(1, chunk_bytes(context) / row_bytes);
-  if constexpr (std::is_same_v<Context, CudaContext>) {
+  if constexpr (kOnGpu<Context>) {
     // The matrix product's tiles of 128 rows then come out even over the multiprocessors.
     const int64_t wave = int64_t{128} * context.multiprocessors;
     if (size > wave) size -= size % wave;
   }
-  const int32_t* order = spatial_order(context, geometry, dtype);
   for (int64_t first = 0; first < geometry.lists.rows; first += size) {
     body(Chunk{order, first, std::min(size, geometry.lists.rows - first)});
   }
@@ -110,8 +134,9 @@ struct Sweep {
 };
 
 template <class Context>
-void run_sweep(const Context& context, const Geometry& geometry, const Sweep& s) {
-  const Tensor values = s.column_values.contiguous();
+void sweep_by_chunks(const Context& context, const Geometry& geometry, const int32_t* order,
+                     const Sweep& s) {
+  const Tensor& values = s.column_values;
   const PatchLayout layout = patch_layout(context, dtype_of(values), values.size(1));
   const at::ScalarType type = layout.dtype == dtype_of(values) ? values.scalar_type() : at::kFloat;
   const int64_t length = geometry.cells() * layout.width;
@@ -123,7 +148,7 @@ void run_sweep(const Context& context, const Geometry& geometry, const Sweep& s)
     matrix = padding == 0 ? s.filters : at::constant_pad_nd(s.filters, {0, 0, 0, padding});
     matrix = matrix.to(type).contiguous().view({length, outputs});
   }
-  const Tensor row_values = s.filter_result.defined() ? s.row_values.contiguous() : Tensor();
+  const auto features = patch_features(context, geometry, rows_of(values), layout);
 
   Tensor buffer;
   Tensor filter_sum;
@@ -131,9 +156,9 @@ void run_sweep(const Context& context, const Geometry& geometry, const Sweep& s)
     return count * static_cast<int64_t>(c10::elementSize(of));
   };
   const int64_t row_bytes = bytes(length, type) + bytes(outputs, accumulation_type(type));
-  for_each_chunk(context, geometry, dtype_of(values), row_bytes, [&](const Chunk& chunk) {
+  for_each_chunk(context, geometry, order, row_bytes, [&](const Chunk& chunk) {
     const Tensor patches = chunk_rows(buffer, chunk, length, values.options().dtype(type));
-    build_patches(context, {geometry, chunk, rows_of(values), layout, patches.data_ptr()});
+    build_patches(context, {geometry, chunk, features, layout, patches.data_ptr()});
     if (s.row_result.defined()) {
       if (chunk.order == nullptr && accumulation_type(type) == values.scalar_type()) {
         Tensor rows = s.row_result.narrow(0, chunk.first, chunk.size);
@@ -147,7 +172,7 @@ void run_sweep(const Context& context, const Geometry& geometry, const Sweep& s)
     }
     if (s.filter_result.defined()) {
       const Tensor part =
-          product(patches.t(), load_chunk(context, geometry, chunk, row_values, type));
+          product(patches.t(), load_chunk(context, geometry, chunk, s.row_values, type));
       filter_sum = filter_sum.defined() ? filter_sum.add_(part) : part;
     }
   });
@@ -155,6 +180,59 @@ void run_sweep(const Context& context, const Geometry& geometry, const Sweep& s)
     s.filter_result.copy_(
         filter_sum.view({geometry.cells(), layout.width, outputs}).narrow(1, 0, values.size(1)));
   }
+}
+
+// Whether to apply filters [cells, A, B] before the edges: if a column's table is much smaller than
+// a row's patch, and all tables together fit in a chunk or in a few words for each edge.
+template <class Context>
+bool filters_go_first(const Context& context, const Tensor& filters, int64_t rows, int64_t columns,
+                      int64_t edges) {
+  constexpr int64_t kWidth = TableParams::kWidth;
+  return kOnGpu<Context> && filters.scalar_type() != at::kDouble && filters.size(2) <= kWidth &&
+         filters.size(1) >= 4 * kWidth && 4 * kWidth * columns <= filters.size(1) * rows &&
+         columns <= std::max(chunk_bytes(context), 32 * edges) / (4 * kWidth * filters.size(0));
+}
+
+[[maybe_unused]] Tensor table_of(const Sweep& s) {
+  const Tensor values = s.column_values.to(at::kFloat);
+  const Tensor matrix =
+      at::zeros({values.size(1), s.filters.size(0), TableParams::kWidth}, values.options());
+  matrix.narrow(2, 0, s.filters.size(2)).copy_(s.filters.transpose(0, 1));
+  return at::mm(values, matrix.flatten(1));
+}
+
+template <class Pointer>
+FilterView<Pointer> view_of(const Tensor& filters) {
+  if (!filters.defined()) return {};
+  // Unlike data_ptr, this does not make a lazy clone copy itself. Results are never such clones.
+  return {const_cast<void*>(filters.const_data_ptr()),
+          {filters.stride(0), filters.stride(1), filters.stride(2)}};
+}
+
+template <class Context>
+void run_sweep(const Context& context, OwnedGeometry& owner, Sweep s) {
+  s.column_values = s.column_values.contiguous();
+  s.row_values = s.filter_result.defined() ? s.row_values.contiguous() : Tensor();
+  const Geometry& geometry = owner.view;
+  const DType dtype = dtype_of(s.column_values);
+  const int32_t* order = owner.order(context, dtype);
+  if constexpr (kOnGpu<Context>) {
+    const Lists& lists = geometry.lists;
+    const int64_t outputs = s.filters.size(2);
+    void* row_result = s.row_result.defined() ? s.row_result.data_ptr() : nullptr;
+    if (!s.filter_result.defined() &&
+        filters_go_first(context, s.filters, lists.rows, lists.columns, lists.entries)) {
+      const Tensor table = table_of(s);
+      return sample_table(
+          context, {geometry, order, table.const_data_ptr<float>(), {dtype, outputs, row_result}});
+    }
+    if (try_whole_sweep(context, {geometry, order, rows_of(s.column_values), outputs,
+                                  view_of<const void*>(s.filters),
+                                  s.row_values.defined() ? s.row_values.const_data_ptr() : nullptr,
+                                  row_result, view_of<void*>(s.filter_result)}))
+      return;
+  }
+  sweep_by_chunks(context, geometry, order, s);
 }
 
 }  // namespace
@@ -175,23 +253,27 @@ void run_convolution(const Convolution& c, FilterOptions options,
   const Tensor grad = c.grad.value_or(Tensor());
 
   // The filters' gradient can come from the patches of either side. It goes with the features'
-  // gradient if there is one, or where patches of few channels are worth inverting the list.
-  const bool has_inputs = c.features.size(0) > 0;
-  const bool narrow_grad = filter_result.defined() && !results[kGrad].defined() &&
-                           4 * filters.size(2) <= filters.size(1);
-  const bool by_input = has_inputs && (results[kFeatures].defined() || narrow_grad);
+  // gradient if that builds patches, or where patches of few channels are worth inverting the list.
+  // Each sweep has a launcher of its own, which frees its scratch memory.
+  const int64_t inputs = c.features.size(0);
+  bool by_input = false;
   launcher([&](const auto& context) {
-    if (results[kGrad].defined() || (filter_result.defined() && !by_input)) {
-      run_sweep(context, geometry.view,
-                {c.features, filters, grad, results[kGrad], by_input ? Tensor() : filter_result});
-    }
-    if (by_input) {
-      geometry.invert();
-      run_sweep(context, geometry.view,
-                {grad, filters.mT(), c.features, results[kFeatures],
-                 filter_result.defined() ? filter_result.mT() : Tensor()});
-    }
+    by_input = inputs > 0 && filter_result.defined() &&
+               (results[kFeatures].defined()
+                    ? !filters_go_first(context, filters.mT(), inputs, c.out_positions.size(0),
+                                        c.index.numel())
+                    : !results[kGrad].defined() && 4 * filters.size(2) <= filters.size(1));
   });
+  const auto sweep = [&](const Sweep& s) {
+    if (!s.row_result.defined() && !s.filter_result.defined()) return;
+    Launcher(c.features.device())([&](const auto& context) { run_sweep(context, geometry, s); });
+  };
+  sweep({c.features, filters, grad, results[kGrad], by_input ? Tensor() : filter_result});
+  if (by_input || (inputs > 0 && results[kFeatures].defined())) {
+    geometry.invert();
+    sweep({grad, filters.mT(), c.features, results[kFeatures],
+           by_input ? filter_result.mT() : Tensor()});
+  }
 }
 
 void run_edge_gradients(const Convolution& c, FilterOptions options,
@@ -204,7 +286,7 @@ void run_edge_gradients(const Convolution& c, FilterOptions options,
   }
   if (!has_terms || c.index.numel() == 0) return;
 
-  const OwnedGeometry geometry(c, options);
+  OwnedGeometry geometry(c, options);
   const at::ScalarType type = accumulation_type(c.features.scalar_type());
   const Tensor features = c.features.contiguous();
   const Tensor grad = c.grad.value_or(Tensor()).contiguous();
@@ -215,13 +297,15 @@ void run_edge_gradients(const Convolution& c, FilterOptions options,
   const int64_t row_bytes = (matrix.size(0) + matrix.size(1)) * matrix.element_size();
   launcher([&](const auto& context) {
     Tensor buffer;
-    for_each_chunk(context, geometry.view, dtype_of(features), row_bytes, [&](const Chunk& chunk) {
-      Tensor patches = chunk_rows(buffer, chunk, matrix.size(1), matrix.options());
-      at::mm_out(patches, load_chunk(context, geometry.view, chunk, grad, type), matrix);
-      edge_gradients(context,
-                     {geometry.view, chunk, rows_of(features), patches.const_data_ptr(),
-                      data(kByPosition), data(kByExtents), data(kByOffset), data(kByWeights)});
-    });
+    for_each_chunk(
+        context, geometry.view, geometry.order(context, dtype_of(features)), row_bytes,
+        [&](const Chunk& chunk) {
+          Tensor patches = chunk_rows(buffer, chunk, matrix.size(1), matrix.options());
+          at::mm_out(patches, load_chunk(context, geometry.view, chunk, grad, type), matrix);
+          edge_gradients(context,
+                         {geometry.view, chunk, rows_of(features), patches.const_data_ptr(),
+                          data(kByPosition), data(kByExtents), data(kByOffset), data(kByWeights)});
+        });
   });
 }
 

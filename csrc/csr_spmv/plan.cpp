@@ -12,19 +12,6 @@
 namespace torch_ops {
 namespace {
 
-// Tells one tensor's contents from another's, as far as torch can.
-struct Stamp {
-  const void* data;
-  int64_t size;
-  int64_t version;
-
-  explicit Stamp(const Tensor& tensor)
-      : data(tensor.const_data_ptr()),
-        size(tensor.numel()),
-        version(tensor.is_inference() ? 0 : tensor._version()) {}
-  bool operator==(const Stamp&) const = default;
-};
-
 // A graph that was captured with a cache reads its memory at each replay, so the cache that takes
 // its place keeps it alive.
 struct Cache : c10::BackendMeta {

@@ -35,6 +35,7 @@ struct Tree {
   int levels;                   // at least 1; the top level is a single node
   void* nodes[kMaxLevels + 1];  // [0] are the leaves
   const void* queries;          // Point[queries], in the order in which to visit them
+  bool queries_are_sorted;
 };
 
 struct SearchResult {

@@ -7,8 +7,8 @@
 
 #include "common/checks.h"
 #include "common/registration.h"
+#include "neighbors/cache.h"
 #include "neighbors/kernels.h"
-#include "segments/ops.h"
 
 namespace torch_ops {
 namespace {
@@ -159,6 +159,7 @@ ThreeTensors run_search(const Search& s, Metric metric) {
       list_nearest(context, params, tree, result);
     }
   });
+  own_lists(index, row_splits);
   return {distance, index, row_splits};
 }
 
@@ -225,7 +226,9 @@ std::tuple<Tensor, Tensor> neighbors_from_lists_op(const Tensor& index, const Te
   check_lists_data(index.contiguous(), row_splits.contiguous(), num_points.expect_int());
   // Under graph capture nothing was checked, and a bad index must not wrap into range.
   own_index.copy_(index.scalar_type() == at::kLong ? index.clamp(-1, kMaxPoints) : index);
-  return {own_index, own_splits.copy_(row_splits)};
+  own_splits.copy_(row_splits);
+  own_lists(own_index, own_splits);
+  return {own_index, own_splits};
 }
 
 // Returns the index and row splits of the reversed edges, and the old position of each.
@@ -242,6 +245,7 @@ ThreeTensors invert_neighbors_op(const Tensor& index, const Tensor& row_splits,
   const Tensor splits = row_splits.contiguous();
   if (check) check_lists_data(columns, splits, num_points.expect_int());
   const InvertedLists inverse = invert_lists(columns, splits, num_points.expect_int());
+  own_lists(inverse.index, inverse.row_splits);
   return {inverse.index, inverse.row_splits, inverse.edges};
 }
 

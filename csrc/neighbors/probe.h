@@ -63,16 +63,19 @@ struct Probe {
     return larger(larger(std::fabs(x), std::fabs(y)), std::fabs(z));
   }
 
+  TORCH_OPS_HD T distance(T x, T y, T z) const { return norm(x - at[0], y - at[1], z - at[2]); }
   TORCH_OPS_HD T distance(const Leaf<T>& leaf, int s) const {
-    return norm(leaf.at[0][s] - at[0], leaf.at[1][s] - at[1], leaf.at[2][s] - at[2]);
+    return distance(leaf.at[0][s], leaf.at[1][s], leaf.at[2][s]);
   }
 
-  TORCH_OPS_HD T nearest(const Node<T>& node, int s) const {
+  // From any query in the box [low, high] to any point of a slot.
+  TORCH_OPS_HD T nearest(const Node<T>& node, int s, const T (&low)[3], const T (&high)[3]) const {
     const auto gap = [&](int a) {
-      return larger(larger(node.low[a][s] - at[a], at[a] - node.high[a][s]), 0);
+      return larger(larger(node.low[a][s] - high[a], low[a] - node.high[a][s]), 0);
     };
     return norm(gap(0), gap(1), gap(2));
   }
+  TORCH_OPS_HD T nearest(const Node<T>& node, int s) const { return nearest(node, s, at, at); }
 
   // Whether the point, or every point of the box, is dropped for lying on the query.
   TORCH_OPS_HD bool ignores(const Leaf<T>& leaf, int s) const {

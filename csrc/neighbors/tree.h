@@ -66,7 +66,9 @@ struct TreeBuilder {
 
   TreeBuilder(const Context& context, const Point<T>* points, int64_t count,
               const Point<T>* queries)
-      : tree{.levels = 0, .nodes = {}, .queries = queries}, sorted(points), size(count) {
+      : tree{.levels = 0, .nodes = {}, .queries = queries, .queries_are_sorted = true},
+        sorted(points),
+        size(count) {
     tree.nodes[0] = context.scratch<Leaf<T>>(nodes_at(0, size));
     do {
       ++tree.levels;

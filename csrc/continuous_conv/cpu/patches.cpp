@@ -126,6 +126,11 @@ PatchLayout patch_layout(const CpuContext& /*context*/, DType dtype, int64_t cha
           channels <= kNarrow ? kNarrow : ceil_div(channels, kWide) * kWide};
 }
 
+PointRows<const void*> patch_features(const CpuContext& /*context*/, const Geometry& /*geometry*/,
+                                      PointRows<const void*> features, PatchLayout /*layout*/) {
+  return features;
+}
+
 void build_patches(const CpuContext& /*context*/, const PatchParams& p) {
   dispatch_floats(p.features.dtype, [&]<class T>(T) {
     parallel_for(p.chunk.size, 16,

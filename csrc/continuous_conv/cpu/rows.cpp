@@ -21,12 +21,6 @@ int64_t chunk_bytes(const CpuContext& /*context*/) {
   return int64_t{4 << 20} * lesser(greater(thread_count(), 2), 64);
 }
 
-// The patch kernel prefetches instead.
-const int32_t* spatial_order(const CpuContext& /*context*/, const Geometry& /*geometry*/,
-                             DType /*dtype*/) {
-  return nullptr;
-}
-
 void load_rows(const CpuContext& /*context*/, const LoadParams& p) {
   load_rows_with(p, kEachElement);
 }

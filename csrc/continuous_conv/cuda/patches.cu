@@ -1,10 +1,10 @@
-// Chooses the patch kernel, and holds the portable one, which sums in shared memory.
+// Chooses the patch kernel, and holds the one for any filter, which sums in shared memory.
 //
 // A block takes a tile of one row's patch; lanes are channels. The eight cells around an edge all
 // differ in the parities of their x, y and z, so each of eight warps owns the cells of one parity
 // and adds to them without atomics or barriers.
 #include "common/cuda.cuh"
-#include "continuous_conv/cuda/patches_mma.h"
+#include "continuous_conv/cuda/launchers.h"
 #include "continuous_conv/edges.h"
 
 namespace torch_ops {
@@ -14,11 +14,10 @@ constexpr int kParities = 8;
 constexpr int kTileCells = 128;
 constexpr int kBatch = 64;
 
-template <class T>
+template <class A>
 __global__ void __launch_bounds__(kParities* kWarp)
     shared_patches_kernel(const __grid_constant__ PatchParams p, int channel_tiles,
                           int cell_tiles) {
-  using A = Acc<T>;
   __shared__ A tile[kTileCells * kWarp];
   __shared__ A weights[kParities][kBatch];
   __shared__ int cells[kParities][kBatch];  // within the tile, or -1
@@ -53,9 +52,9 @@ __global__ void __launch_bounds__(kParities* kWarp)
 #pragma unroll 4
     for (int e = 0; e < count; ++e) {
       const bool known = columns[e] >= 0 && channel < p.features.channels;
-      const A value = known ? widen(static_cast<const T*>(
-                                  p.features.data)[columns[e] * p.features.channels + channel])
-                            : 0;
+      const A value =
+          known ? static_cast<const A*>(p.features.data)[columns[e] * p.features.channels + channel]
+                : 0;
       if (cells[warp][e] >= 0) tile[cells[warp][e] * kWarp + lane_id()] += weights[warp][e] * value;
     }
     __syncthreads();
@@ -72,17 +71,20 @@ __global__ void __launch_bounds__(kParities* kWarp)
 
 PatchLayout patch_layout(const CudaContext&, DType dtype, int64_t channels) {
   if (dtype == DType::Double) return {dtype, channels};
-  if (!has_mma_patches()) return {DType::Float, channels};
-  if (dtype == DType::BFloat16) return {dtype, ceil_div(channels, 8) * 8};
-  return {DType::Float, tf32_patch_width(channels)};
+  if (dtype == DType::BFloat16 && has_bfloat16_patches()) return {dtype, ceil_div(channels, 8) * 8};
+  // float16 patches would overflow where the result need not.
+  return {DType::Float, ceil_div(channels, 4) * 4};
 }
 
 void build_patches(const CudaContext& context, const PatchParams& p) {
   if (p.layout.dtype == DType::BFloat16) return build_bfloat16_patches(context, p);
-  if (p.layout.dtype == DType::Float && has_mma_patches()) return build_tf32_patches(context, p);
+  if (p.layout.dtype == DType::Float) {
+    if (takes_narrow_patches(p)) return build_narrow_patches(context, p);
+    if (takes_sorted_patches(p)) return build_sorted_patches(context, p);
+  }
   const auto channel_tiles = static_cast<int>(ceil_div(p.layout.width, kWarp));
   const auto cell_tiles = static_cast<int>(ceil_div(p.geometry.cells(), kTileCells));
-  dispatch_floats(p.features.dtype, [&]<class T>(T) {
+  dispatch<float, double>(p.features.dtype, [&]<class T>(T) {
     launch(context, shared_patches_kernel<T>,
            {p.chunk.size * channel_tiles * cell_tiles, kParities * kWarp}, p, channel_tiles,
            cell_tiles);

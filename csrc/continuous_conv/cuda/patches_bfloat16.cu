@@ -5,8 +5,8 @@
 // thread maps one edge and writes its eight weights into a row of zeros in shared memory, while the
 // features arrive there by cp.async. Then each warp multiplies for 32 of the cells.
 #include "common/async_copy.cuh"
-#include "common/cuda.cuh"
-#include "continuous_conv/cuda/patches_mma.h"
+#include "continuous_conv/cuda/bfloat16.cuh"
+#include "continuous_conv/cuda/launchers.h"
 #include "continuous_conv/edges.h"
 
 namespace torch_ops {
@@ -24,30 +24,9 @@ struct Matrix {
   __device__ Chunk8& at(int row, int chunk) { return chunks[row][chunk ^ row % kChunks]; }
 };
 
-// Four 8 x 8 blocks, transposed. Lanes 8 b to 8 b + 7 name the rows of block b.
-__device__ Pack<uint32_t, 4> load_blocks(const Chunk8& row) {
-  Pack<uint32_t, 4> out;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(out.at[0]), "=r"(out.at[1]), "=r"(out.at[2]), "=r"(out.at[3])
-               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(&row)))
-               : "memory");
-  return out;
-}
-
-__device__ void mma(float (&sum)[4], const Pack<uint32_t, 4>& a, const uint32_t* b) {
-#if __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-      "{%0,%1,%2,%3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b[0]), "r"(b[1]));
-#else
-  __trap();
-#endif
-}
-
 // Eight lanes fetch the features of one edge. `column` is that of this thread's edge, or -1.
-__device__ void fetch_packed(const PatchParams& p, int32_t column, int first_channel,
-                             Matrix& features) {
+__device__ void fetch_features(const PatchParams& p, int32_t column, int first_channel,
+                               Matrix& features) {
   const int channels = static_cast<int>(p.features.channels);
   const int chunk = lane_id() % kChunks;
   const int channel = first_channel + 8 * chunk;
@@ -59,22 +38,6 @@ __device__ void fetch_packed(const PatchParams& p, int32_t column, int first_cha
     const int64_t at = exists ? int64_t{source} * channels + channel : 0;
     copy_async(&features.at(threadIdx.x - lane_id() + owner, chunk),
                static_cast<const BFloat16*>(p.features.data) + at, exists);
-  }
-}
-
-// Without aligned chunks, each thread fetches for its own edge.
-__device__ void fetch_singly(const PatchParams& p, int32_t column, int first_channel,
-                             Matrix& features) {
-  const int count = static_cast<int>(p.features.channels) - first_channel;
-  const auto* from =
-      static_cast<const BFloat16*>(p.features.data) + column * p.features.channels + first_channel;
-  for (int chunk = 0; chunk < min(kChunks, (count + 15) / 16 * 2); ++chunk) {
-    Chunk8 values{};
-#pragma unroll
-    for (int c = 0; c < 8; ++c) {
-      if (column >= 0 && 8 * chunk + c < count) values.at[c] = from[8 * chunk + c];
-    }
-    features.at(threadIdx.x, chunk) = values;
   }
 }
 
@@ -98,15 +61,15 @@ struct Sums {
   __device__ void add(Matrix& weights, Matrix& features, int edges, int channels) {
     const int block = lane_id() / 8;
     for (int first = lane_id() % 8; first - lane_id() % 8 < edges; first += kStep) {
-      Pack<uint32_t, 4> a[2];
+      Fragment a[2];
 #pragma unroll
       for (int m = 0; m < 2; ++m)
-        a[m] = load_blocks(
-            weights.at(first + block / 2 * 8, threadIdx.x / kWarp * 4 + 2 * m + block % 2));
+        a[m] = load_transposed(
+            &weights.at(first + block / 2 * 8, threadIdx.x / kWarp * 4 + 2 * m + block % 2));
 #pragma unroll
       for (int n = 0; n < kChunks; n += 2) {
         if (8 * n >= channels) break;
-        const Pack<uint32_t, 4> b = load_blocks(features.at(first + block % 2 * 8, n + block / 2));
+        const Fragment b = load_transposed(&features.at(first + block % 2 * 8, n + block / 2));
 #pragma unroll
         for (int m = 0; m < 2; ++m) mma(at[m][n], a[m], b.at), mma(at[m][n + 1], a[m], b.at + 2);
       }
@@ -138,8 +101,8 @@ struct Sums {
 };
 
 __global__ void __launch_bounds__(kSide, 8)
-    bfloat16_patches_kernel(const __grid_constant__ PatchParams p, bool packed,
-                            unsigned channel_tiles, unsigned cell_tiles) {
+    bfloat16_patches_kernel(const __grid_constant__ PatchParams p, unsigned channel_tiles,
+                            unsigned cell_tiles) {
   __shared__ Matrix weights;   // [edges, cells]
   __shared__ Matrix features;  // [edges, channels]
   const Geometry& g = p.geometry;
@@ -155,11 +118,7 @@ __global__ void __launch_bounds__(kSide, 8)
   for (int64_t first = row.begin; first < row.end; first += kSide) {
     const int64_t k = first + threadIdx.x;
     const auto column = static_cast<int32_t>(k < row.end ? g.lists.column(k) : -1);
-    if (packed) {
-      fetch_packed(p, column, first_channel, features);
-    } else {
-      fetch_singly(p, column, first_channel, features);
-    }
+    fetch_features(p, column, first_channel, features);
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) weights.at(threadIdx.x, chunk) = {};
     if (k < row.end) scatter_weights(g, i, k, first_cell, weights);
@@ -176,12 +135,15 @@ __global__ void __launch_bounds__(kSide, 8)
 
 }  // namespace
 
+bool has_bfloat16_patches() {
+  return compiled_architecture(bfloat16_patches_kernel) >= 80;
+}
+
 void build_bfloat16_patches(const CudaContext& context, const PatchParams& p) {
-  const bool packed = p.features.channels % 8 == 0 && is_aligned<Chunk8>(p.features.data);
   const int64_t channel_tiles = ceil_div(p.layout.width, kSide);
   const int64_t cell_tiles = ceil_div(p.geometry.cells(), kSide);
   launch(context, bfloat16_patches_kernel, {p.chunk.size * cell_tiles * channel_tiles, kSide}, p,
-         packed, channel_tiles, cell_tiles);
+         channel_tiles, cell_tiles);
 }
 
 }  // namespace torch_ops

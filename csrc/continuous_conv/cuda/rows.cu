@@ -1,4 +1,4 @@
-// The order in which rows are visited, and moving rows into and out of that order.
+// The order in which rows are visited, and copies of rows for the other kernels.
 #include <cub/device/device_radix_sort.cuh>
 
 #include "common/cuda.cuh"
@@ -7,20 +7,18 @@
 namespace torch_ops {
 namespace {
 
-// Below this the features fit in L2 whatever their order.
-constexpr int64_t kOrderRowsFrom = 1 << 16;
 constexpr int kBitsPerAxis = 8;
 
 // A row's place on a Z-order curve over cells of half the first extent. The curve repeats in space,
 // so it needs no bounding box; any key is a valid one.
 template <class T>
 __device__ uint32_t curve_key(const Geometry& g, int64_t i) {
-  const T extent =
-      g.extents != nullptr ? *static_cast<const T*>(g.extents) : static_cast<T>(g.extent);
+  const T scale =
+      g.extents != nullptr ? 2 / *static_cast<const T*>(g.extents) : static_cast<T>(g.scale);
   uint32_t key = 0;
   for (int a = 0; a < 3; ++a) {
     const auto cell = static_cast<uint32_t>(
-        __double2ll_rd(2 * static_cast<const T*>(g.row_positions)[3 * i + a] / extent));
+        __double2ll_rd(static_cast<const T*>(g.row_positions)[3 * i + a] * scale));
     for (int bit = 0; bit < kBitsPerAxis; ++bit) key |= (cell >> bit & 1) << (3 * bit + a);
   }
   return key;
@@ -32,6 +30,18 @@ __global__ void each_element_kernel(int64_t rows, int64_t channels, int lanes, B
   if (n >= rows) return;
   for (int64_t c = threadIdx.x & (lanes - 1); c < channels; c += lanes) body(n, c);
 }
+
+template <class In, class Out>
+struct PadRow {
+  PointRows<const void*> in;
+  int64_t width;
+  void* out;
+
+  __device__ void operator()(int64_t n, int64_t c) const {
+    static_cast<Out*>(out)[n * width + c] =
+        Out(c < in.channels ? widen(static_cast<const In*>(in.data)[n * in.channels + c]) : 0);
+  }
+};
 
 // A power of two of lanes takes each row.
 auto each_element(const CudaContext& context) {
@@ -51,22 +61,35 @@ int64_t chunk_bytes(const CudaContext&) {
   return 640 << 20;
 }
 
-const int32_t* spatial_order(const CudaContext& context, const Geometry& g, DType dtype) {
+void spatial_order(const CudaContext& context, const Geometry& g, DType dtype, int32_t* order) {
   const int64_t rows = g.lists.rows;
-  if (rows < kOrderRowsFrom || g.lists.entries < 2 * rows) return nullptr;
-  cub::DoubleBuffer<uint32_t> keys(context.scratch<uint32_t>(rows),
-                                   context.scratch<uint32_t>(rows));
-  cub::DoubleBuffer<int32_t> order(context.scratch<int32_t>(rows), context.scratch<int32_t>(rows));
-  for_each(context, rows,
-           [g, dtype, keys = keys.Current(), order = order.Current()] __device__(int64_t i) {
-             keys[i] = dtype == DType::Double ? curve_key<double>(g, i) : curve_key<float>(g, i);
-             order[i] = static_cast<int32_t>(i);
-           });
-  run_cub(context, [&](void* scratch, size_t& bytes) {
-    return cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, order, static_cast<uint32_t>(rows),
-                                           0, 3 * kBitsPerAxis, context.stream);
+  auto* keys = context.scratch<uint32_t>(2 * rows);
+  auto* unsorted = context.scratch<int32_t>(rows);
+  for_each(context, rows, [=] __device__(int64_t i) {
+    keys[i] = dtype == DType::Double ? curve_key<double>(g, i) : curve_key<float>(g, i);
+    unsorted[i] = static_cast<int32_t>(i);
   });
-  return order.Current();
+  run_cub(context, [&](void* scratch, size_t& bytes) {
+    return cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, keys + rows, unsorted, order,
+                                           static_cast<uint32_t>(rows), 0, 3 * kBitsPerAxis,
+                                           context.stream);
+  });
+}
+
+PointRows<const void*> patch_features(const CudaContext& context, const Geometry& g,
+                                      PointRows<const void*> in, PatchLayout layout) {
+  const bool fits =
+      in.dtype == layout.dtype && in.channels == layout.width && is_aligned<uint4>(in.data);
+  if (fits || in.dtype == DType::Double) return in;
+  void* out =
+      context.allocate(g.lists.columns * layout.width * (layout.dtype == DType::Float ? 4 : 2));
+  dispatch<Half, BFloat16, float>(in.dtype, [&]<class T>(T) {
+    const auto each = each_element(context);
+    if (layout.dtype == DType::Float)
+      return each(g.lists.columns, layout.width, PadRow<T, float>{in, layout.width, out});
+    each(g.lists.columns, layout.width, PadRow<T, T>{in, layout.width, out});
+  });
+  return {layout.dtype, layout.width, out};
 }
 
 void load_rows(const CudaContext& context, const LoadParams& p) {

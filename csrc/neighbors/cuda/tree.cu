@@ -6,7 +6,7 @@
 namespace torch_ops {
 namespace {
 
-// Sorted queries share their nodes in L1. For fewer than this, the sort costs more than that saves.
+// Sorted queries share their nodes. For fewer than this, the sort costs more than that saves.
 constexpr int64_t kSortQueriesFrom = 1 << 16;
 
 template <class T>
@@ -44,12 +44,12 @@ Tree build_tree(const CudaContext& context, const SearchParams& p) {
   Tree tree{};
   dispatch<float, double>(p.dtype, [&]<class T>(T) {
     const Point<T>* points = load_points<T>(context, p.points, &p.faults[0], true);
+    const bool sorted = searches_itself(p) || p.queries.size >= kSortQueriesFrom;
     const Point<T>* queries =
-        searches_itself(p)
-            ? points
-            : load_points<T>(context, p.queries, &p.faults[1], p.queries.size >= kSortQueriesFrom);
+        searches_itself(p) ? points : load_points<T>(context, p.queries, &p.faults[1], sorted);
     const TreeBuilder<T> builder(context, points, p.points.size, queries);
     tree = builder.tree;
+    tree.queries_are_sorted = sorted;
     for (int level = 1; level <= tree.levels; ++level) {
       const int64_t blocks = nodes_at(level, p.points.size) * kFan / kWarps;
       launch(context, build_level_kernel<T>, {blocks, kWarps * kWarp}, builder, level);

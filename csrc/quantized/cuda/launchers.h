@@ -37,9 +37,7 @@ struct AlignedProducts : InnerProducts {
 int64_t align_rows(const CudaContext&, PackedRows& rows, int64_t length, int bits,
                    int64_t group = 0);
 
-// Whether the Hopper kernel was built and can run. It does not take nibbles, nor groups with
-// zero points or float64 scales.
-bool has_wgmma();
+// The Hopper kernel does not take nibbles, nor groups with zero points or float64 scales.
 void wgmma_products(const CudaContext&, const AlignedProducts&);
 void mma_products(const CudaContext&, const AlignedProducts&);
 

@@ -1,4 +1,5 @@
 // Brings the operands into the form that the tensor cores read, and chooses a kernel.
+#include "common/hopper.cuh"
 #include "common/warp.cuh"
 #include "quantized/cuda/mma.cuh"
 

@@ -1,9 +1,10 @@
-// Products on any GPU, and on all of them for few rows of a or for groups. Operands go from global
-// memory straight into registers, 64 bytes of each row of b at a step.
+// Products on any GPU. Hopper uses them for what products_wgmma.cu does not take, such as few rows
+// of a. Operands go from global memory straight into registers, 64 bytes of each row of b at a
+// step.
 //
-// A warp takes 16 kB rows of b by 8 kA rows of a. With kB = 1, the four warps of a
-// block share it and deal out the steps, which keeps enough of b in flight. Otherwise they take two
-// by two tiles, and share their rows through L1.
+// A warp takes 16 kB rows of b by 8 kA rows of a. With kB = 1, the four warps of a block share it
+// and deal out the steps, which keeps enough of b in flight. Otherwise they take two by two tiles,
+// and share their rows through L1.
 #include "quantized/cuda/epilogue.cuh"
 #include "quantized/cuda/mma.cuh"
 

@@ -1,10 +1,8 @@
 // Products on Hopper. Each multiprocessor has one block, which goes through tiles of the output.
 // One thread keeps a ring of shared-memory stages filled, running ahead into the next tile. Each of
 // the other warpgroups multiplies for 64 rows of the tile, and stores them through shared memory.
-#include <cudaTypedefs.h>
-
 #include "quantized/cuda/epilogue.cuh"
-#include "quantized/cuda/hopper.cuh"
+#include "quantized/cuda/wgmma.cuh"
 
 namespace torch_ops {
 namespace {
@@ -47,7 +45,9 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   __shared__ Barrier filled[S::kStages];
   __shared__ Barrier emptied[S::kStages];
   const uint32_t stages = (shared_address(shared) + 1023) & ~1023U;
-  if (threadIdx.x < S::kStages) filled[threadIdx.x].start(1), emptied[threadIdx.x].start(S::kWarps);
+  // With groups each lane reads scales from the stage, so each reports when it is done.
+  constexpr int kReaders = S::kWarps * (S::kGrouped ? kWarp : 1);
+  if (threadIdx.x < S::kStages) filled[threadIdx.x].start(1), emptied[threadIdx.x].start(kReaders);
   __syncthreads();
 
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
@@ -111,8 +111,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
 #pragma unroll
         for (int at = 0; at < S::kColumns / 2; ++at)
           totals[at] += static_cast<float>(sums[at]) * own[at / 4 * 4].at[at % 2];
-        __syncwarp();
-        if (lane_id() == 0) emptied[s].arrive();
+        emptied[s].arrive();
       } else {
         wait_for_products<1>();
         if (step > 0 && lane_id() == 0) emptied[(used - 1) % S::kStages].arrive();
@@ -157,26 +156,6 @@ __global__ void __launch_bounds__(S::kThreads, 1)
 #endif
 }
 
-CUtensorMap tile_map(const PackedRows& x, int64_t bytes, int rows) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                                cudaEnableDefault));
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(bytes), static_cast<cuuint64_t>(x.rows)};
-  const auto stride = static_cast<cuuint64_t>(x.stride);
-  const cuuint32_t box[] = {kTileBytes, static_cast<cuuint32_t>(rows)};
-  const cuuint32_t ones[] = {1, 1};
-  CUtensorMap map;
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<uint8_t*>(x.data), sizes, &stride,
-             box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  check_cuda(status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue);
-  return map;
-}
-
 template <class S>
 int64_t count_tiles(const AlignedProducts& p) {
   return ceil_div(p.a.rows, S::kRows) * ceil_div(p.b.rows, S::kColumns);
@@ -187,7 +166,8 @@ void run(const CudaContext& context, const AlignedProducts& p, GroupScales scale
   launch(
       context, wgmma_kernel<kKind, S>,
       {lesser<int64_t>(count_tiles<S>(p), context.multiprocessors), S::kThreads, S::kSharedBytes},
-      p, tile_map(p.a, p.a_bytes, S::kRows), tile_map(p.b, p.b_bytes, S::kColumns), scales,
+      p, tile_map(p.a.data, p.a.rows, p.a_bytes, p.a.stride, S::kRows),
+      tile_map(p.b.data, p.b.rows, p.b_bytes, p.b.stride, S::kColumns), scales,
       ceil_div(p.a.rows, S::kRows), ceil_div(p.b.rows, S::kColumns));
 }
 
@@ -203,13 +183,6 @@ GroupScales by_group(const CudaContext& context, const AlignedProducts& p) {
 }
 
 }  // namespace
-
-// For any target but sm_90a the kernel is empty, and so has no barriers.
-bool has_wgmma() {
-  cudaFuncAttributes attributes;
-  check_cuda(cudaFuncGetAttributes(&attributes, wgmma_kernel<Kind::SignedSigned, Small>));
-  return attributes.sharedSizeBytes > 0;
-}
 
 void wgmma_products(const CudaContext& context, const AlignedProducts& p) {
   // A small tile is a quarter of the work, but takes over a third of the time.

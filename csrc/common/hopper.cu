@@ -1,0 +1,44 @@
+#include <cudaTypedefs.h>
+
+#include "common/hopper.cuh"
+
+namespace torch_ops {
+namespace {
+
+// Never launched. For any target but sm_90a it is empty, and so has no shared memory.
+__global__ void probe_kernel() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  __shared__ Barrier barrier;
+  barrier.start(1);
+#endif
+}
+
+}  // namespace
+
+bool has_wgmma() {
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, probe_kernel));
+  return attributes.sharedSizeBytes > 0;
+}
+
+CUtensorMap tile_map(const void* data, int64_t rows, int64_t bytes, int64_t stride, int tile_rows) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                                cudaEnableDefault));
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(bytes), static_cast<cuuint64_t>(rows)};
+  const auto pitch = static_cast<cuuint64_t>(stride);
+  const cuuint32_t box[] = {kTileBytes, static_cast<cuuint32_t>(tile_rows)};
+  const cuuint32_t ones[] = {1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<void*>(data), sizes, &pitch, box,
+             ones, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  check_cuda(status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue);
+  return map;
+}
+
+}  // namespace torch_ops

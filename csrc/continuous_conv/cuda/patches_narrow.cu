@@ -1,0 +1,111 @@
+// float32 patches of few channels, for filters of up to 4 x 4 x 4 cells. A warp takes one row.
+//
+// For four channels, an edge adds an outer product: its 16 weights in the plane times its 4 weights
+// along z times its 4 features. Each lane writes both factors for one edge. Then the halves of the
+// warp take alternate edges, and each lane sums the 4 x 4 values of one z and one y.
+#include "common/cuda.cuh"
+#include "continuous_conv/cuda/launchers.h"
+#include "continuous_conv/edges.h"
+
+namespace torch_ops {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kSide = 4;
+using Quad = Pack<float, 4>;
+
+struct Factors {
+  Quad in_plane[kSide];  // [y][x]
+  Quad along_z[kSide];   // [z][channel]
+  Quad padding;          // spreads the lanes' stores over the banks
+};
+
+template <int kQuads>
+__global__ void __launch_bounds__(kWarps* kWarp)
+    narrow_patches_kernel(const __grid_constant__ PatchParams p) {
+  __shared__ Factors of_warp[kWarps][kWarp];
+  Factors* factors = of_warp[threadIdx.x / kWarp];
+  const Geometry& g = p.geometry;
+  const int64_t n = global_thread_id() / kWarp;
+  if (n >= p.chunk.size) return;
+  const int64_t i = p.chunk[n];
+  const Row row = g.lists.row(i);
+  const int half = lane_id() / 16, z = lane_id() / kSide % kSide, y = lane_id() % kSide;
+
+  float sums[kQuads][kSide][4] = {};
+  if (!row.valid) sums[0][0][0] = poison<float>();
+  for (int64_t first = row.begin; first < row.end; first += kWarp) {
+    const auto count = static_cast<int>(lesser<int64_t>(kWarp, row.end - first));
+    Quad features[kQuads] = {};
+    Sample<float> sample{};
+    if (lane_id() < count) {
+      const int64_t j = g.lists.column(first + lane_id());
+#pragma unroll
+      for (int q = 0; q < kQuads; ++q) {
+        if (j >= 0) features[q] = static_cast<const Quad*>(p.features.data)[j * kQuads + q];
+      }
+      sample = sample_of(g, read_edge<float>(g, i, first + lane_id(), j));
+    }
+#pragma unroll
+    for (int q = 0; q < kQuads; ++q) {
+      __syncwarp();
+#pragma unroll
+      for (int a = 0; a < kSide; ++a) {
+        const float across = sample.weight * hat(sample.t.y - a);
+        const float up = hat(sample.t.z - a);
+        Quad in_plane, along_z;
+#pragma unroll
+        for (int b = 0; b < 4; ++b) {
+          in_plane.at[b] = across * hat(sample.t.x - b);
+          along_z.at[b] = up * features[q].at[b];
+        }
+        if (q == 0) factors[lane_id()].in_plane[a] = in_plane;
+        factors[lane_id()].along_z[a] = along_z;
+      }
+      __syncwarp();
+      // Lanes without an edge wrote zeros.
+#pragma unroll
+      for (int e = 0; e < kWarp; e += 2) {
+        if (e % 4 == 0 && e >= count) break;
+        const Quad left = factors[e + half].in_plane[y];
+        const Quad right = factors[e + half].along_z[z];
+#pragma unroll
+        for (int at = 0; at < 16; ++at)
+          sums[q][at / 4][at % 4] += left.at[at / 4] * right.at[at % 4];
+      }
+    }
+  }
+
+  // Each half finishes the cells whose x has its parity.
+  Quad* line =
+      static_cast<Quad*>(p.patches) + (n * g.cells() + (z * g.size[1] + y) * g.size[0]) * kQuads;
+#pragma unroll
+  for (int q = 0; q < kQuads; ++q) {
+#pragma unroll
+    for (int x = 0; x < kSide; x += 2) {
+      Quad total;
+#pragma unroll
+      for (int c = 0; c < 4; ++c) {
+        const float even = sums[q][x][c], odd = sums[q][x + 1][c];
+        total.at[c] =
+            (half == 0 ? even : odd) + __shfl_xor_sync(kAllLanes, half == 0 ? odd : even, 16);
+      }
+      if (z < g.size[2] && y < g.size[1] && x + half < g.size[0])
+        line[(x + half) * kQuads + q] = total;
+    }
+  }
+}
+
+}  // namespace
+
+bool takes_narrow_patches(const PatchParams& p) {
+  const int* size = p.geometry.size;
+  return p.layout.width <= 8 && max(max(size[0], size[1]), size[2]) <= kSide;
+}
+
+void build_narrow_patches(const CudaContext& context, const PatchParams& p) {
+  launch(context, p.layout.width == 4 ? narrow_patches_kernel<1> : narrow_patches_kernel<2>,
+         {ceil_div(p.chunk.size, kWarps), kWarps * kWarp}, p);
+}
+
+}  // namespace torch_ops

@@ -1,0 +1,247 @@
+// float32 patches, summed in registers. A warp takes one row at a time, and its lanes are channels.
+//
+// An edge adds to the eight cells from its lowest one on. Registers have no run-time index, so the
+// warp sorts a batch of edges by that cell and then runs one short loop for each cell, in which the
+// eight sums are fixed registers. It holds two planes of z; once the edges between them are done,
+// it stores the lower one. The features arrive in shared memory while the edges are mapped.
+#include "common/async_copy.cuh"
+#include "continuous_conv/cuda/launchers.h"
+#include "continuous_conv/edges.h"
+
+namespace torch_ops {
+namespace {
+
+constexpr int kWarps = 2;
+constexpr int kBatch = 2 * kWarp;
+constexpr int kMaxSide = 5;
+constexpr int kKeyShift = 16;
+
+template <int kPerLane>
+struct Staged {
+  Pack<float, 4> features[kBatch][kPerLane * kWarp / 4];  // in the list's order
+  Pack<float, 4> weights[2][kBatch];                      // by plane, in sorted order
+  uint32_t tags[kBatch + 4];  // sorted: the key, then the offset of the features. ~0 ends them
+};
+
+// How many edges of the batch come before each of a lane's two, by key and then by place.
+__device__ int2 ranks_of(const int (&keys)[2], int bits) {
+  const unsigned earlier = (1U << lane_id()) - 1;
+  unsigned before[2][2] = {{earlier, 0}, {kAllLanes, earlier}};
+  for (int bit = 0; bit < bits; ++bit) {
+    const bool set[2] = {(keys[0] >> bit & 1) != 0, (keys[1] >> bit & 1) != 0};
+#pragma unroll
+    for (int other = 0; other < 2; ++other) {
+      const unsigned clear = __ballot_sync(kAllLanes, !set[other]);
+#pragma unroll
+      for (int own = 0; own < 2; ++own)
+        before[own][other] = set[own] ? before[own][other] | clear : before[own][other] & clear;
+    }
+  }
+  return {__popc(before[0][0]) + __popc(before[0][1]), __popc(before[1][0]) + __popc(before[1][1])};
+}
+
+// A plane has at most kSide x kSide cells.
+template <int kSide, int kPerLane>
+struct Builder {
+  using Lane = Pack<float, kPerLane>;
+  static constexpr int kChannels = kPerLane * kWarp;
+  static constexpr int kKeys = (kSide - 1) * (kSide - 1);  // for each pair of planes
+
+  const PatchParams& p;
+  Staged<kPerLane>& staged;
+
+  __device__ int width() const { return static_cast<int>(p.layout.width); }
+  __device__ int plane_pairs() const { return max(p.geometry.size[2] - 1, 1); }
+
+  __device__ void fetch(const int32_t (&columns)[2], int count, int first_channel) const {
+    constexpr int kLanes = kChannels / 4;  // for one edge
+    const int channel = first_channel + lane_id() % kLanes * 4;
+    const float* from = static_cast<const float*>(p.features.data) + min(channel, width() - 4);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int first = 0; first < kWarp; first += kWarp / kLanes) {
+        if (first % 8 == 0 && half * kWarp + first >= count) return;
+        const int owner = first + lane_id() / kLanes;
+        const int32_t column = __shfl_sync(kAllLanes, columns[half], owner);
+        copy_async(&staged.features[half * kWarp + owner][lane_id() % kLanes],
+                   from + int64_t{max(column, 0)} * width(), column >= 0 && channel < width());
+      }
+    }
+  }
+
+  __device__ void sort(int64_t i, int64_t first, const int32_t (&columns)[2], int count) const {
+    const Geometry& g = p.geometry;
+    const int last_key = plane_pairs() * kKeys;
+    int keys[2] = {last_key, last_key};
+    Pack<float, 4> weights[2][2];
+    Edge<float> edges[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int e = half * kWarp + lane_id();
+      edges[half] = read_edge<float>(g, i, first + e, columns[half]);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (half * kWarp + lane_id() >= count) continue;
+      const Sample<float> sample = sample_of(g, edges[half]);
+      const Span x(sample.t.x, g.size[0]), y(sample.t.y, g.size[1]), z(sample.t.z, g.size[2]);
+      keys[half] = z.first * kKeys + y.first * (kSide - 1) + x.first;
+#pragma unroll
+      for (int c = 0; c < 8; ++c) {
+        weights[half][c / 4].at[c % 4] =
+            sample.weight * z.weight[c / 4] * y.weight[c / 2 % 2] * x.weight[c % 2];
+      }
+    }
+    const int2 ranks = ranks_of(keys, 32 - __clz(last_key));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int rank = half == 0 ? ranks.x : ranks.y;
+      staged.tags[rank] =
+          keys[half] << kKeyShift | (half * kWarp + lane_id()) * sizeof(staged.features[0]);
+      if (keys[half] == last_key) continue;
+      staged.weights[0][rank] = weights[half][0];
+      staged.weights[1][rank] = weights[half][1];
+    }
+  }
+
+  template <bool kAdds>
+  __device__ void store_cells(const Lane (&plane)[kSide][kSide], float* out) const {
+#pragma unroll
+    for (int y = 0; y < kSide; ++y) {
+#pragma unroll
+      for (int x = 0; x < kSide; ++x) {
+        if (y >= p.geometry.size[1] || x >= p.geometry.size[0]) continue;
+        auto* to = reinterpret_cast<Lane*>(out + (y * p.geometry.size[0] + x) * width());
+        Lane sum = plane[y][x];
+        if constexpr (kAdds) {
+          const Lane old = *to;
+#pragma unroll
+          for (int c = 0; c < kPerLane; ++c) sum.at[c] += old.at[c];
+        }
+        *to = sum;
+      }
+    }
+  }
+
+  // Sums the batch for one tile of channels. A row's later batches add to what is stored.
+  __device__ void sum(float* patch, int first_channel, float start, bool adds) const {
+    const int* size = p.geometry.size;
+    const int channel = first_channel + kPerLane * lane_id();
+    const char* features =
+        reinterpret_cast<const char*>(staged.features) + lane_id() * sizeof(Lane);
+    Lane sums[2][kSide][kSide] = {};
+    sums[0][0][0].at[0] = start;
+    int e = 0;
+    uint32_t tag = staged.tags[0];
+    for (int z = 0; z < size[2]; ++z) {
+      if (z < plane_pairs()) {
+#pragma unroll
+        for (int key = 0; key < kKeys; ++key) {
+          const uint32_t end = (z * kKeys + key + 1) << kKeyShift;
+#pragma unroll 1
+          while (tag < end) {
+            const Lane value = *reinterpret_cast<const Lane*>(features + tag % (1 << kKeyShift));
+            const Pack<float, 4> weights[2] = {staged.weights[0][e], staged.weights[1][e]};
+            tag = staged.tags[++e];
+#pragma unroll
+            for (int c = 0; c < 8; ++c) {
+              Lane& cell = sums[c / 4][key / (kSide - 1) + c / 2 % 2][key % (kSide - 1) + c % 2];
+#pragma unroll
+              for (int l = 0; l < kPerLane; ++l)
+                cell.at[l] += weights[c / 4].at[c % 4] * value.at[l];
+            }
+          }
+        }
+      }
+      if (channel < width()) {
+        float* out = patch + int64_t{z * size[1] * size[0]} * width() + channel;
+        adds ? store_cells<true>(sums[0], out) : store_cells<false>(sums[0], out);
+      }
+#pragma unroll
+      for (int cell = 0; cell < kSide * kSide; ++cell) {
+        sums[0][cell / kSide][cell % kSide] = sums[1][cell / kSide][cell % kSide];
+        sums[1][cell / kSide][cell % kSide] = {};
+      }
+    }
+  }
+};
+
+// Lane l of a warp reads the splits of the warp's l-th row, so a warp has at most 32 rows.
+template <int kSide, int kPerLane>
+__global__ void __launch_bounds__(kWarps* kWarp, kPerLane == 1 ? 8 : 6)
+    sorted_patches_kernel(const __grid_constant__ PatchParams p) {
+  __shared__ Staged<kPerLane> of_warp[kWarps];
+  const Builder<kSide, kPerLane> builder{p, of_warp[threadIdx.x / kWarp]};
+  const Lists& lists = p.geometry.lists;
+  const int64_t warps = int64_t{gridDim.x} * kWarps;
+  const int64_t warp = global_thread_id() / kWarp;
+  if (lane_id() == 0) builder.staged.tags[kBatch] = ~0U;
+
+  const bool has_row = warp + lane_id() * warps < p.chunk.size;
+  const int32_t own_i = has_row ? p.chunk[warp + lane_id() * warps] : 0;
+  const Row own = has_row ? lists.row(own_i) : Row{0, 0, true};
+  const unsigned valid = __ballot_sync(kAllLanes, own.valid);
+
+  // Each batch's columns are read during the batch before.
+  int64_t first = __shfl_sync(kAllLanes, own.begin, 0);
+  int64_t end = __shfl_sync(kAllLanes, own.end, 0);
+  int64_t next[2];
+  const auto read_columns = [&] {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int64_t k = first + half * kWarp + lane_id();
+      next[half] = k < end ? lists.index[k] : -1;
+    }
+  };
+  read_columns();
+  bool adds = false;
+  for (int r = 0; warp + r * warps < p.chunk.size;) {
+    const auto count = static_cast<int>(lesser<int64_t>(kBatch, end - first));
+    const int32_t columns[2] = {static_cast<int32_t>(lists.checked(next[0])),
+                                static_cast<int32_t>(lists.checked(next[1]))};
+    float* patch =
+        static_cast<float*>(p.patches) + (warp + r * warps) * p.geometry.cells() * p.layout.width;
+    const float start = (valid >> r & 1) != 0 ? 0 : poison<float>();
+    const bool continues = first + kBatch < end;
+    for (int channel = 0; channel < builder.width(); channel += builder.kChannels) {
+      __syncwarp();
+      builder.fetch(columns, count, channel);
+      if (channel == 0) {
+        builder.sort(__shfl_sync(kAllLanes, own_i, r), first, columns, count);
+        r += continues ? 0 : 1;
+        first = continues ? first + kBatch : __shfl_sync(kAllLanes, own.begin, r);
+        end = __shfl_sync(kAllLanes, own.end, r);
+        read_columns();
+      }
+      wait_for_copies();
+      __syncwarp();
+      builder.sum(patch, channel, start, adds);
+    }
+    adds = continues;
+  }
+}
+
+template <int kSide>
+void run(const CudaContext& context, const PatchParams& p) {
+  const auto kernel =
+      p.layout.width <= kWarp ? sorted_patches_kernel<kSide, 1> : sorted_patches_kernel<kSide, 2>;
+  const int64_t resident = resident_blocks(context, kernel, kWarps * kWarp, 0);
+  const int64_t waves = ceil_div(p.chunk.size, resident * kWarps * kWarp);
+  launch(context, kernel,
+         {lesser(ceil_div(p.chunk.size, kWarps), waves * resident), kWarps * kWarp}, p);
+}
+
+}  // namespace
+
+bool takes_sorted_patches(const PatchParams& p) {
+  return max(p.geometry.size[0], p.geometry.size[1]) <= kMaxSide &&
+         p.layout.width <= std::numeric_limits<int32_t>::max() / (kMaxSide * kMaxSide);
+}
+
+void build_sorted_patches(const CudaContext& context, const PatchParams& p) {
+  const int side = max(p.geometry.size[0], p.geometry.size[1]);
+  side <= 3 ? run<3>(context, p) : side == 4 ? run<4>(context, p) : run<kMaxSide>(context, p);
+}
+
+}  // namespace torch_ops

@@ -1,0 +1,58 @@
+// The second stage where the filter comes first. Sixteen lanes take one row, and each an edge at a
+// time: it interpolates among eight cells of its column's table.
+#include "common/cuda.cuh"
+#include "continuous_conv/edges.h"
+
+namespace torch_ops {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kLanes = 16;
+using Cell = Pack<float, TableParams::kWidth>;
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    sample_table_kernel(const __grid_constant__ TableParams p) {
+  const Geometry& g = p.geometry;
+  const int64_t n = global_thread_id() / kLanes;
+  const int member = threadIdx.x % kLanes;
+  const bool has_row = n < g.lists.rows;
+  const int64_t i = has_row ? Chunk{p.order, 0, 0}[n] : 0;
+  const Row row = has_row ? g.lists.row(i) : Row{0, 0, true};
+
+  Cell sum{};
+  for (int64_t k = row.begin + member; k < row.end; k += kLanes) {
+    const Edge<float> edge = read_edge<float>(g, i, k);
+    const Sample<float> sample = sample_of(g, edge);
+    const Corners<float> corners(g, sample.t);
+    const Cell* table = reinterpret_cast<const Cell*>(p.table) + int64_t{edge.column} * g.cells();
+    Cell values[8] = {};
+#pragma unroll
+    for (int c = 0; c < 8; ++c) {
+      if (edge.column >= 0) values[c] = table[corners.cell(c)];
+    }
+#pragma unroll
+    for (int c = 0; c < 8; ++c) {
+      for (int o = 0; o < TableParams::kWidth; ++o)
+        sum.at[o] += sample.weight * corners.weight(c) * values[c].at[o];
+    }
+  }
+#pragma unroll
+  for (int o = 0; o < TableParams::kWidth; ++o) {
+    for (int step = 1; step < kLanes; step *= 2)
+      sum.at[o] += __shfl_xor_sync(kAllLanes, sum.at[o], step);
+    if (has_row && member == o && o < p.out.channels)
+      static_cast<T*>(p.out.data)[i * p.out.channels + o] = row.valid ? T(sum.at[o]) : poison<T>();
+  }
+}
+
+}  // namespace
+
+void sample_table(const CudaContext& context, const TableParams& p) {
+  dispatch<Half, BFloat16, float>(p.out.dtype, [&]<class T>(T) {
+    launch(context, sample_table_kernel<T>,
+           {ceil_div(p.geometry.lists.rows * kLanes, kThreads), kThreads}, p);
+  });
+}
+
+}  // namespace torch_ops

@@ -1,0 +1,214 @@
+// A float32 matrix product on Hopper's tensor cores, for a large a and few columns of b.
+//
+// Each operand is the sum of a high and a low part of TF32's 11 bits, and three products of parts
+// give float32's accuracy. b is split beforehand. a passes once through a ring of shared-memory
+// stages and is split in registers, so the product takes as long as reading a.
+#pragma once
+
+#include "common/hopper.cuh"
+
+namespace torch_ops::split {
+
+constexpr int kRows = 256;  // of a block's tile: 64 for each warpgroup
+constexpr int kColumns = 64;
+constexpr int kDepth = 32;  // of a stage
+constexpr int kThreads = 512;
+constexpr int kStages = 4;
+
+// One stage of b, as wgmma reads it.
+struct Parts {
+  Pack<float, 4> high[kColumns][kDepth / 4];
+  Pack<float, 4> low[kColumns][kDepth / 4];
+};
+
+struct alignas(1024) Stage {
+  // Lines of 32 floats, swizzled: one for each row, or if a is transposed, 32 for each 32 rows.
+  float a[kRows * kDepth];
+  Parts b;
+};
+
+// [rows, depth] x [depth, columns], in `splits` ranges of the depth that the caller adds up.
+struct Product {
+  int64_t rows, depth, columns;
+  const Parts* b;
+  int splits;
+  float* out;            // [splits, rows, columns]
+  const int32_t* order;  // with one split, row m may go to order[m]
+};
+
+inline int64_t count_parts(int64_t depth, int64_t columns) {
+  return ceil_div(columns, kColumns) * ceil_div(depth, kDepth);
+}
+
+// As many as keep all multiprocessors busy, with a few stages for each.
+inline int count_splits(const CudaContext& context, int64_t rows, int64_t depth, int64_t columns) {
+  const int64_t tiles = ceil_div(rows, kRows) * ceil_div(columns, kColumns);
+  return static_cast<int>(
+      greater<int64_t>(1, lesser(context.multiprocessors / tiles, depth / (2 * kStages * kDepth))));
+}
+
+__device__ inline float truncated(float x) {
+  return __uint_as_float(__float_as_uint(x) & 0xffffe000U);
+}
+
+// Splits the b whose entries are value(k, column).
+template <class Value>
+void split_operand(const CudaContext& context, int64_t depth, int64_t columns, Parts* out,
+                   const Value& value) {
+  constexpr int kQuads = kColumns * kDepth / 4;
+  const int64_t steps = ceil_div(depth, kDepth);
+  for_each(context, count_parts(depth, columns) * kQuads, [=] __device__(int64_t at) {
+    const int line = at % kColumns, quad = at % kQuads / kColumns;
+    const int64_t column = at / kQuads / steps * kColumns + line;
+    const int64_t first = at / kQuads % steps * kDepth + 4 * quad;
+    Pack<float, 4> high, low;
+    for (int k = 0; k < 4; ++k) {
+      const float x = first + k < depth && column < columns ? value(first + k, column) : 0;
+      const float rounded = truncated(x + (x - truncated(x)));
+      high.at[k] = isfinite(rounded) ? rounded : truncated(x);
+      low.at[k] = x - high.at[k];
+    }
+    out[at / kQuads].high[line][quad ^ line % 8] = high;
+    out[at / kQuads].low[line][quad ^ line % 8] = low;
+  });
+}
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+// 64 x 8 from registers times 8 x 64. With lane = 4 group + member, a lane holds rows `group` and
+// `group + 8` of its warp's 16: of a at depth `member` and `member + 4`, and of the sums in columns
+// 8 j + 2 member and the next.
+__device__ inline void wgmma(float (&sums)[32], const float (&a)[4], uint64_t b, bool adds) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k8.f32.tf32.tf32 "
+      "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,"
+      "%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, p, 1, 1; }"
+      : FLOATS_8(sums), FLOATS_8(sums + 8), FLOATS_8(sums + 16), FLOATS_8(sums + 24)
+      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
+        "r"(__float_as_uint(a[3])), "l"(b), "r"(int{adds}));
+}
+#endif
+
+template <bool kTransposed>
+__global__ void __launch_bounds__(kThreads, 1)
+    product_kernel(const __grid_constant__ Product p, const __grid_constant__ CUtensorMap a_map) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ Stage stages[];
+  __shared__ Barrier filled[kStages];
+  __shared__ Barrier emptied[kStages];
+  if (threadIdx.x < kStages) filled[threadIdx.x].start(1), emptied[threadIdx.x].start(kThreads);
+  __syncthreads();
+
+  // Blocks that read the same part of a follow each other.
+  const auto across = static_cast<unsigned>(ceil_div(p.columns, kColumns));
+  const int column_tile = blockIdx.x % across;
+  const int split = blockIdx.x / across % p.splits;
+  const int top = blockIdx.x / across / p.splits * kRows;
+  const int64_t all_steps = ceil_div(p.depth, kDepth);
+  const auto first_step = static_cast<int>(all_steps * split / p.splits);
+  const int steps = static_cast<int>(all_steps * (split + 1) / p.splits) - first_step;
+
+  const auto load = [&](int step) {
+    Stage& stage = stages[step % kStages];
+    Barrier& arrived = filled[step % kStages];
+    const int k = (first_step + step) * kDepth;
+    arrived.arrive_and_expect(sizeof(Stage));
+    if constexpr (kTransposed) {
+      for (int row = 0; row < kRows; row += 32)
+        load_tile(a_map, 4 * (top + row), k, shared_address(stage.a + row * kDepth), arrived);
+    } else {
+      load_tile(a_map, 4 * k, top, shared_address(stage.a), arrived);
+    }
+    load_bytes(p.b + column_tile * all_steps + first_step + step, sizeof(Parts),
+               shared_address(&stage.b), arrived);
+  };
+  for (int step = 0; threadIdx.x == 0 && step < min(steps, kStages); ++step) load(step);
+
+  // The lane's two rows. For a transposed a they are neighbours, dealt out over the banks.
+  const int warp = threadIdx.x / kWarp, group = lane_id() / 4, member = lane_id() % 4;
+  const int row = kTransposed ? warp / 2 * 32 + warp % 2 * 8 + group % 2 * 2 + group / 2 % 2 * 16 +
+                                    group / 4 * 4
+                              : 16 * warp + group;
+  constexpr int kOtherRow = kTransposed ? 1 : 8;
+
+  float totals[32] = {};
+  float sums[32] = {};
+  for (int step = 0; step < steps; ++step) {
+    const Stage& stage = stages[step % kStages];
+    filled[step % kStages].wait(step / kStages % 2);
+    __syncwarp();
+    float high[4][4], low[4][4];
+#pragma unroll
+    for (int quad = 0; quad < kDepth / 4; ++quad) {
+      Pack<float, 2> pair;
+      if constexpr (kTransposed) {
+        const int k = 4 * quad + member;
+        pair = *reinterpret_cast<const Pack<float, 2>*>(stage.a + (row / 32 * 32 + k) * 32 +
+                                                        (row % 32 ^ k % 8 * 4));
+      } else {
+        const float* at = stage.a + row * kDepth + (quad ^ group) * 4 + member;
+        pair = {at[0], at[kOtherRow * kDepth]};
+      }
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        const float part = truncated(pair.at[side]);
+        high[quad / 2][quad % 2 * 2 + side] = part;
+        low[quad / 2][quad % 2 * 2 + side] = pair.at[side] - part;
+      }
+    }
+    // Tensor cores truncate as they sum. So the small products go first, and each stage starts from
+    // zero and is added to the totals with proper rounding.
+    const uint64_t b_high = tile_descriptor(shared_address(stage.b.high));
+    const uint64_t b_low = tile_descriptor(shared_address(stage.b.low));
+    begin_products();
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      wgmma(sums, low[k], b_high + 2 * k, k > 0);
+      wgmma(sums, high[k], b_low + 2 * k, true);
+    }
+#pragma unroll
+    for (int k = 0; k < 4; ++k) wgmma(sums, high[k], b_high + 2 * k, true);
+    end_products();
+    wait_for_sums(sums);
+    emptied[step % kStages].arrive();
+#pragma unroll
+    for (int at = 0; at < 32; ++at) totals[at] += sums[at];
+    // The others have most likely left the stage before this one.
+    if (threadIdx.x == 0 && step > 0 && step - 1 + kStages < steps) {
+      emptied[(step - 1) % kStages].wait((step - 1) / kStages % 2);
+      load(step - 1 + kStages);
+    }
+  }
+
+  const bool in_pairs = p.columns % 2 == 0;
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const int64_t m = top + row + side * kOtherRow;
+    if (m >= p.rows) continue;
+    float* out = p.out + (split * p.rows + (p.order != nullptr ? p.order[m] : m)) * p.columns;
+#pragma unroll
+    for (int j = 0; j < kColumns / 8; ++j) {
+      const int column = column_tile * kColumns + 8 * j + 2 * member;
+      const Pack<float, 2> pair{totals[4 * j + 2 * side], totals[4 * j + 2 * side + 1]};
+      if (column >= p.columns) continue;
+      if (in_pairs) {
+        *reinterpret_cast<Pack<float, 2>*>(out + column) = pair;
+      } else {
+        out[column] = pair.at[0];
+        if (column + 1 < p.columns) out[column + 1] = pair.at[1];
+      }
+    }
+  }
+#endif
+}
+
+// a is contiguous: [rows, depth], or [depth, rows] if transposed. Its lines are multiples of 16
+// bytes, and shorter than 2 GB.
+template <bool kTransposed>
+void multiply(const CudaContext& context, const float* a, const Product& p) {
+  const int64_t bytes = 4 * (kTransposed ? p.rows : p.depth);
+  const int64_t blocks = ceil_div(p.rows, kRows) * ceil_div(p.columns, kColumns) * p.splits;
+  launch(context, product_kernel<kTransposed>, {blocks, kThreads, kStages * sizeof(Stage)}, p,
+         tile_map(a, kTransposed ? p.depth : p.rows, bytes, bytes, kTransposed ? kDepth : kRows));
+}
+
+}  // namespace torch_ops::split
