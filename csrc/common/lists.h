@@ -58,8 +58,10 @@ struct Lists : RowSplits {
   int64_t columns = 0;
 
   // The column of an edge, or -1 if it is out of range.
-  TORCH_OPS_HD int64_t column(int64_t edge) const { return checked(index[edge]); }
-  TORCH_OPS_HD int64_t checked(int64_t j) const { return 0 <= j && j < columns ? j : -1; }
+  TORCH_OPS_HD int32_t column(int64_t edge) const { return checked(index[edge]); }
+  TORCH_OPS_HD int32_t checked(int64_t j) const {
+    return 0 <= j && j < columns ? static_cast<int32_t>(j) : -1;
+  }
 };
 
 // A check's result is the lowest position at which it failed, or kNoFault.

@@ -15,17 +15,40 @@ struct Edge {
                     // positive
 };
 
-// Edge k of row i, whose column j has been read and checked.
+// What an edge takes from memory. A kernel can fetch several before it waits for the first.
 template <class T>
-TORCH_OPS_HD Edge<T> read_edge(const Geometry& g, int64_t i, int64_t k, int64_t j) {
+struct RawEdge {
+  T position[3];
+  T weight;
+  int32_t column;  // -1 for a bad index
+};
+
+// Edge k, whose column j has been read and checked.
+template <class T>
+TORCH_OPS_HD RawEdge<T> fetch_edge(const Geometry& g, int64_t k, int32_t j) {
+  RawEdge<T> raw{{}, 1, j};
+  if (j < 0) return raw;
+  for (int a = 0; a < 3; ++a)
+    raw.position[a] = static_cast<const T*>(g.column_positions)[3 * int64_t{j} + a];
+  if (g.weights != nullptr)
+    raw.weight =
+        static_cast<const T*>(g.weights)[g.weight_order != nullptr ? g.weight_order[k] : k];
+  return raw;
+}
+
+template <class T>
+TORCH_OPS_HD Vector<T> row_position(const Geometry& g, int64_t i) {
+  const T* at = static_cast<const T*>(g.row_positions) + 3 * i;
+  return {at[0], at[1], at[2]};
+}
+
+// `centre` is the position of row i.
+template <class T>
+TORCH_OPS_HD Edge<T> edge_of(const Geometry& g, int64_t i, const Vector<T>& centre,
+                             const RawEdge<T>& raw) {
   const Edge<T> bad{{}, {}, poison<T>(), -1};
+  const int64_t j = raw.column;
   if (j < 0) return bad;
-  const T* weights = static_cast<const T*>(g.weights);
-  const T weight =
-      weights == nullptr ? 1 : weights[g.weight_order != nullptr ? g.weight_order[k] : k];
-  const T* row = static_cast<const T*>(g.row_positions) + 3 * i;
-  const T* column = static_cast<const T*>(g.column_positions) + 3 * j;
-  const Vector<T> d{column[0] - row[0], column[1] - row[1], column[2] - row[2]};
 
   const auto common = static_cast<T>(g.scale);
   Vector<T> scale{common, common, common};
@@ -40,15 +63,15 @@ TORCH_OPS_HD Edge<T> read_edge(const Geometry& g, int64_t i, int64_t k, int64_t 
   }
 
   const T sign = g.transposed ? -1 : 1;
-  const auto along = [&](int a) { return sign * d[a] * scale[a]; };
+  const auto along = [&](int a) { return sign * (raw.position[a] - centre[a]) * scale[a]; };
   const Vector<T> q{along(0), along(1), along(2)};
   if (!positive || !std::isfinite(q.squared_norm())) return bad;
-  return {q, scale, weight, static_cast<int32_t>(j)};
+  return {q, scale, raw.weight, raw.column};
 }
 
 template <class T>
 TORCH_OPS_HD Edge<T> read_edge(const Geometry& g, int64_t i, int64_t k) {
-  return read_edge<T>(g, i, k, g.lists.column(k));
+  return edge_of(g, i, row_position<T>(g, i), fetch_edge<T>(g, k, g.lists.column(k)));
 }
 
 // One axis of the filter. Its grid coordinate t has the cell centres at 0 to size - 1, and all
@@ -140,6 +163,17 @@ struct Taps {
 // The weight of a cell at this distance from a settled coordinate.
 __device__ inline float hat(float distance) {
   return __saturatef(1 - fabsf(distance));
+}
+
+// Brings the index and the weight of edge k into L2.
+__device__ inline void prefetch_edge(const Geometry& g, int64_t k) {
+  const auto prefetch = [](const void* address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+  };
+  prefetch(static_cast<const int32_t*>(g.lists.index.data) + (g.lists.index.wide ? 2 * k : k));
+  if (g.weights == nullptr) return;
+  prefetch(g.weight_order != nullptr ? static_cast<const void*>(g.weight_order + k)
+                                     : static_cast<const float*>(g.weights) + k);
 }
 
 // Like Taps, but the cells are always `first` and the next, which an axis of one cell lacks.

@@ -30,6 +30,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   if (n >= p.chunk.size) return;
   const int64_t i = p.chunk[n];
   const Row row = g.lists.row(i);
+  const Vector<float> centre = row_position<float>(g, i);
   const int half = lane_id() / 16, z = lane_id() / kSide % kSide, y = lane_id() % kSide;
 
   float sums[kQuads][kSide][4] = {};
@@ -39,12 +40,13 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     Quad features[kQuads] = {};
     Sample<float> sample{};
     if (lane_id() < count) {
-      const int64_t j = g.lists.column(first + lane_id());
+      const int32_t j = g.lists.column(first + lane_id());
 #pragma unroll
       for (int q = 0; q < kQuads; ++q) {
-        if (j >= 0) features[q] = static_cast<const Quad*>(p.features.data)[j * kQuads + q];
+        if (j >= 0)
+          features[q] = static_cast<const Quad*>(p.features.data)[int64_t{j} * kQuads + q];
       }
-      sample = sample_of(g, read_edge<float>(g, i, first + lane_id(), j));
+      sample = sample_of(g, edge_of(g, i, centre, fetch_edge<float>(g, first + lane_id(), j)));
     }
 #pragma unroll
     for (int q = 0; q < kQuads; ++q) {

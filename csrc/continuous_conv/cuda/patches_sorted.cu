@@ -23,6 +23,26 @@ struct Staged {
   uint32_t tags[kBatch + 4];  // sorted: the key, then the offset of the features. ~0 ends them
 };
 
+// Loads by a shared_address, which keeps the compiler from working the address out anew.
+template <int kCount>
+__device__ Pack<float, kCount> load_shared(uint32_t address) {
+  Pack<float, kCount> v;
+  if constexpr (kCount == 1) {
+    asm volatile("ld.shared.f32 %0, [%1];" : "=f"(v.at[0]) : "r"(address) : "memory");
+  } else if constexpr (kCount == 2) {
+    asm volatile("ld.shared.v2.f32 {%0,%1}, [%2];"
+                 : "=f"(v.at[0]), "=f"(v.at[1])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ld.shared.v4.f32 {%0,%1,%2,%3}, [%4];"
+                 : "=f"(v.at[0]), "=f"(v.at[1]), "=f"(v.at[2]), "=f"(v.at[3])
+                 : "r"(address)
+                 : "memory");
+  }
+  return v;
+}
+
 // How many edges of the batch come before each of a lane's two, by key and then by place.
 __device__ int2 ranks_of(const int (&keys)[2], int bits) {
   const unsigned earlier = (1U << lane_id()) - 1;
@@ -51,8 +71,10 @@ struct Builder {
   Staged<kPerLane>& staged;
 
   __device__ int width() const { return static_cast<int>(p.layout.width); }
+  __device__ uint32_t cell_bytes() const { return 4 * width(); }
   __device__ int plane_pairs() const { return max(p.geometry.size[2] - 1, 1); }
 
+  // Lanes without an edge or a channel fetch another's: it is never used, or meets a NaN weight.
   __device__ void fetch(const int32_t (&columns)[2], int count, int first_channel) const {
     constexpr int kLanes = kChannels / 4;  // for one edge
     const int channel = first_channel + lane_id() % kLanes * 4;
@@ -63,9 +85,9 @@ struct Builder {
       for (int first = 0; first < kWarp; first += kWarp / kLanes) {
         if (first % 8 == 0 && half * kWarp + first >= count) return;
         const int owner = first + lane_id() / kLanes;
-        const int32_t column = __shfl_sync(kAllLanes, columns[half], owner);
+        const uint32_t column = __shfl_sync(kAllLanes, max(columns[half], 0), owner);
         copy_async(&staged.features[half * kWarp + owner][lane_id() % kLanes],
-                   from + int64_t{max(column, 0)} * width(), column >= 0 && channel < width());
+                   reinterpret_cast<const char*>(from) + uint64_t{column} * cell_bytes());
       }
     }
   }
@@ -75,16 +97,17 @@ struct Builder {
     const int last_key = plane_pairs() * kKeys;
     int keys[2] = {last_key, last_key};
     Pack<float, 4> weights[2][2];
-    Edge<float> edges[2];
+    RawEdge<float> edges[2];
+    const Vector<float> centre = row_position<float>(g, i);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int e = half * kWarp + lane_id();
-      edges[half] = read_edge<float>(g, i, first + e, columns[half]);
+      edges[half] = fetch_edge<float>(g, first + e, columns[half]);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (half * kWarp + lane_id() >= count) continue;
-      const Sample<float> sample = sample_of(g, edges[half]);
+      const Sample<float> sample = sample_of(g, edge_of(g, i, centre, edges[half]));
       const Span x(sample.t.x, g.size[0]), y(sample.t.y, g.size[1]), z(sample.t.z, g.size[2]);
       keys[half] = z.first * kKeys + y.first * (kSide - 1) + x.first;
 #pragma unroll
@@ -105,21 +128,31 @@ struct Builder {
     }
   }
 
-  template <bool kAdds>
-  __device__ void store_cells(const Lane (&plane)[kSide][kSide], float* out) const {
+  // The usual plane is full and is stored first, which takes no tests.
+  __device__ void store_plane(const Lane (&plane)[kSide][kSide], char* out, bool adds) const {
+    const int* size = p.geometry.size;
+    const auto at = [&](uint32_t cell) {
+      return reinterpret_cast<Lane*>(out + uint64_t{cell} * cell_bytes());
+    };
+    if (!adds && size[0] == kSide && size[1] == kSide) {
+#pragma unroll
+      for (int cell = 0; cell < kSide * kSide; ++cell)
+        *at(cell) = plane[cell / kSide][cell % kSide];
+      return;
+    }
 #pragma unroll
     for (int y = 0; y < kSide; ++y) {
+      if (y >= size[1]) break;
+      Lane line[kSide] = {};
 #pragma unroll
       for (int x = 0; x < kSide; ++x) {
-        if (y >= p.geometry.size[1] || x >= p.geometry.size[0]) continue;
-        auto* to = reinterpret_cast<Lane*>(out + (y * p.geometry.size[0] + x) * width());
-        Lane sum = plane[y][x];
-        if constexpr (kAdds) {
-          const Lane old = *to;
+        if (adds && x < size[0]) line[x] = *at(y * size[0] + x);
+      }
 #pragma unroll
-          for (int c = 0; c < kPerLane; ++c) sum.at[c] += old.at[c];
-        }
-        *to = sum;
+      for (int x = 0; x < kSide; ++x) {
+#pragma unroll
+        for (int c = 0; c < kPerLane; ++c) line[x].at[c] += plane[y][x].at[c];
+        if (x < size[0]) *at(y * size[0] + x) = line[x];
       }
     }
   }
@@ -128,22 +161,27 @@ struct Builder {
   __device__ void sum(float* patch, int first_channel, float start, bool adds) const {
     const int* size = p.geometry.size;
     const int channel = first_channel + kPerLane * lane_id();
-    const char* features =
-        reinterpret_cast<const char*>(staged.features) + lane_id() * sizeof(Lane);
     Lane sums[2][kSide][kSide] = {};
     sums[0][0][0].at[0] = start;
-    int e = 0;
+    uint32_t weights_at = shared_address(staged.weights);
+    uint32_t tag_at = shared_address(staged.tags);
     uint32_t tag = staged.tags[0];
     for (int z = 0; z < size[2]; ++z) {
       if (z < plane_pairs()) {
+        const uint32_t features =
+            shared_address(staged.features) + lane_id() * sizeof(Lane) - (z * kKeys << kKeyShift);
 #pragma unroll
         for (int key = 0; key < kKeys; ++key) {
           const uint32_t end = (z * kKeys + key + 1) << kKeyShift;
+          // The vote tells the compiler that the lanes stay together.
 #pragma unroll 1
-          while (tag < end) {
-            const Lane value = *reinterpret_cast<const Lane*>(features + tag % (1 << kKeyShift));
-            const Pack<float, 4> weights[2] = {staged.weights[0][e], staged.weights[1][e]};
-            tag = staged.tags[++e];
+          while (__any_sync(kAllLanes, tag < end)) {
+            const Lane value = load_shared<kPerLane>(features + tag - (key << kKeyShift));
+            const Pack<float, 4> weights[2] = {
+                load_shared<4>(weights_at), load_shared<4>(weights_at + sizeof(staged.weights[0]))};
+            weights_at += sizeof(weights[0]);
+            tag_at += sizeof(tag);
+            tag = __float_as_uint(load_shared<1>(tag_at).at[0]);
 #pragma unroll
             for (int c = 0; c < 8; ++c) {
               Lane& cell = sums[c / 4][key / (kSide - 1) + c / 2 % 2][key % (kSide - 1) + c % 2];
@@ -156,7 +194,7 @@ struct Builder {
       }
       if (channel < width()) {
         float* out = patch + int64_t{z * size[1] * size[0]} * width() + channel;
-        adds ? store_cells<true>(sums[0], out) : store_cells<false>(sums[0], out);
+        store_plane(sums[0], reinterpret_cast<char*>(out), adds);
       }
 #pragma unroll
       for (int cell = 0; cell < kSide * kSide; ++cell) {
@@ -172,10 +210,11 @@ template <int kSide, int kPerLane>
 __global__ void __launch_bounds__(kWarps* kWarp, kPerLane == 1 ? 8 : 6)
     sorted_patches_kernel(const __grid_constant__ PatchParams p) {
   __shared__ Staged<kPerLane> of_warp[kWarps];
-  const Builder<kSide, kPerLane> builder{p, of_warp[threadIdx.x / kWarp]};
+  const int warp_id = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+  const Builder<kSide, kPerLane> builder{p, of_warp[warp_id]};
   const Lists& lists = p.geometry.lists;
   const int64_t warps = int64_t{gridDim.x} * kWarps;
-  const int64_t warp = global_thread_id() / kWarp;
+  const int64_t warp = int64_t{blockIdx.x} * kWarps + warp_id;
   if (lane_id() == 0) builder.staged.tags[kBatch] = ~0U;
 
   const bool has_row = warp + lane_id() * warps < p.chunk.size;
@@ -193,13 +232,13 @@ __global__ void __launch_bounds__(kWarps* kWarp, kPerLane == 1 ? 8 : 6)
       const int64_t k = first + half * kWarp + lane_id();
       next[half] = k < end ? lists.index[k] : -1;
     }
+    if (const int64_t k = first + 2 * lane_id(); k < end) prefetch_edge(p.geometry, k);
   };
   read_columns();
   bool adds = false;
   for (int r = 0; warp + r * warps < p.chunk.size;) {
     const auto count = static_cast<int>(lesser<int64_t>(kBatch, end - first));
-    const int32_t columns[2] = {static_cast<int32_t>(lists.checked(next[0])),
-                                static_cast<int32_t>(lists.checked(next[1]))};
+    const int32_t columns[2] = {lists.checked(next[0]), lists.checked(next[1])};
     float* patch =
         static_cast<float*>(p.patches) + (warp + r * warps) * p.geometry.cells() * p.layout.width;
     const float start = (valid >> r & 1) != 0 ? 0 : poison<float>();
@@ -235,8 +274,8 @@ void run(const CudaContext& context, const PatchParams& p) {
 }  // namespace
 
 bool takes_sorted_patches(const PatchParams& p) {
-  return max(p.geometry.size[0], p.geometry.size[1]) <= kMaxSide &&
-         p.layout.width <= std::numeric_limits<int32_t>::max() / (kMaxSide * kMaxSide);
+  return max(p.geometry.size[0], p.geometry.size[1]) <= kMaxSide && p.layout.width <= 1 << 24 &&
+         p.geometry.lists.columns > 0;
 }
 
 void build_sorted_patches(const CudaContext& context, const PatchParams& p) {
