@@ -1,6 +1,7 @@
 """What each operator should compute, in plain PyTorch and NumPy. These are the specifications."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -42,7 +43,10 @@ def segment_reduce(values, row_splits, reduce="sum"):
 
 def norm(displacement, metric):
     """Works on tensors and arrays, and rounds in the order that the search promises."""
-    x, y, z = (abs(displacement[..., axis]) for axis in range(3))
+    x, y, z = (
+        abs(displacement[..., axis]) if axis < displacement.shape[-1] else 0 * displacement[..., 0]
+        for axis in range(3)
+    )
     if metric == "Linf":
         larger = torch.maximum if torch.is_tensor(x) else np.maximum
         return larger(larger(x, y), z)
@@ -77,6 +81,25 @@ def search(
     index = torch.from_numpy(np.concatenate([np.zeros(0, np.int64), *rows]))
     row_splits = splits_of([len(row) for row in rows])
     return norm(points[index] - queries[rows_of(row_splits)], metric), index, row_splits
+
+
+def nearest_image(displacement, period):
+    """A period of 0 or infinity leaves its axis open."""
+    is_open = (period == 0) | period.isinf()
+    lengths = torch.where(is_open, 1, period.double())
+    return displacement - torch.where(is_open, 0, lengths * (displacement / lengths).round())
+
+
+def periodic_search(points, queries, period, radius=None, k=None, metric="L2"):
+    """Brute force in float64, with rows in the order of `search`."""
+    distance = norm(
+        nearest_image(points.double()[None] - queries.double()[:, None], period), metric
+    )
+    if k is not None:
+        distance, index = (x[:, :k] for x in distance.sort(stable=True))
+        return distance.flatten(), index.flatten(), splits_of([index.size(1)] * len(queries))
+    within = distance <= (radius**2 if metric == "L2" else radius)
+    return distance[within], within.nonzero()[:, 1], splits_of(within.sum(1))
 
 
 def sorted_rows(distance, index, row_splits):
@@ -149,19 +172,27 @@ def continuous_conv(
     normalize=False,
     window=None,
     transposed=False,
+    period=None,
 ):
     """One filter matrix for each edge, in float64."""
-    i, j = rows_of(row_splits), index.long()
+    i, j, dimensions = rows_of(row_splits), index.long(), inp_positions.size(1)
     centre, other, centres = (j, i, len(features)) if transposed else (i, j, len(out_positions))
     extents = torch.as_tensor(extents, dtype=torch.float64, device=features.device)
-    extents = (extents if extents.dim() == 2 else extents.reshape(-1, 1)).expand(centres, 3)
+    extents = (extents if extents.dim() == 2 else extents.reshape(-1, 1)).expand(
+        centres, dimensions
+    )
     displacement = inp_positions.double()[j] - out_positions.double()[i]
+    if period is not None:
+        displacement = nearest_image(displacement, period)
     q = 2 * (-displacement if transposed else displacement) / extents[centre]
 
-    u = to_cube(q, coordinate_mapping) / 2
+    # Missing axes have one cell, and the points lie at its centre.
+    pad = partial(torch.nn.functional.pad, pad=(0, 3 - dimensions))
+    filters = filters[(None,) * (3 - dimensions)]
+    u = to_cube(pad(q), coordinate_mapping) / 2
     sizes = filters.shape[:3][::-1]
     k = u.new_tensor(sizes)
-    shift = 0 if offset is None else offset
+    shift = 0 if offset is None else pad(offset)
     t = (u + 0.5) * (k - 1) + 0 * shift if align_corners else k * u + (k - 1) / 2 + shift
     wx, wy, wz = (cell_weights(t[:, axis], sizes[axis], interpolation) for axis in range(3))
 

@@ -180,12 +180,18 @@ def test_windows(window, normalize, transposed, device):
         (5, 6, 7, 9, 12),
         (1, 1, 40, 36, 2),
         (9, 1, 2, 130, 7),
+        (4, 4, 4, 4, 32),
+        (2, 3, 4, 7, 100),
+        (5, 5, 5, 40, 70),
+        (3, 3, 3, 20, 300),
+        (1, 8, 8, 16, 16),
     ],
     ids=str,
 )
 def test_filter_shapes(filters, dtype, device):
     arguments = problem(rows=(0, 1, 7, 8, 9, 64, 65, 128, 129, 300), filters=filters)
     assert_right(arguments, device, dtype, OPERANDS)
+    assert_right(arguments, device, dtype, ["features"])
 
 
 @pytest.mark.parametrize("channels", [5, 64, 104])
@@ -368,6 +374,38 @@ def test_many_chunks(dtype, device):
     arguments["filters"] = arguments["filters"].mT
     arguments["features"] = arguments["features"][:, :2]
     assert_right(arguments, device, dtype, OPERANDS)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", FLOATS[::2] + FLOATS[3:], ids=str)
+@pytest.mark.parametrize("filters", [(4, 4, 4, 64, 6), (4, 4, 4, 3, 17), (3, 3, 3, 32, 2)], ids=str)
+def test_enough_rows_to_fill_the_gpu(filters, dtype):
+    assert_right(problem(70_000, [2, 0, 5, 1] * 17_500, filters), "cuda", dtype, OPERANDS)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_channels_of_any_magnitude(scale, device):
+    arguments = problem(rows=[45] * 9, filters=(4, 4, 4, 64, 64))
+    arguments["features"][:, ::2] *= scale
+    arguments["filters"][..., ::2, :] /= scale
+    assert_matches(ours(**placed(arguments, device)), references.continuous_conv(**arguments), 2e-6)
+
+
+def test_a_change_to_neighbors_reaches_the_gradient(device):
+    """The inverse of a list is kept from one backward pass to the next."""
+    x, features = torch.rand(50, 3, device=device), torch.randn(50, 2, device=device)
+    filters, grad = torch.randn(3, 3, 3, 2, 2, device=device), torch.randn(50, 2)
+    near = radius_search(x, x, 0.4)
+    for _ in range(2):
+        actual, expected = (
+            results(function, {"features": features}, ["features"], grad)[1]
+            for function in (
+                lambda features: continuous_conv(features, filters, x, x, 1, near),
+                lambda features: references.continuous_conv(features, filters, x, x, 1, *near[:2]),
+            )
+        )
+        assert_matches(actual, expected)
+        near.index.copy_(near.index.flip(0))
 
 
 @pytest.mark.cuda

@@ -131,7 +131,8 @@ def test_repr():
 @pytest.mark.parametrize(
     ("message", "options"),
     [
-        ("kernel_size must be", {"kernel_size": (3, 3)}),
+        ("kernel_size must be", {"kernel_size": (3, 3, 3, 3)}),
+        ("kernel_size must be", {"kernel_size": (3, 3), "dimensions": 3}),
         ("window must be one of .* got 'gauss'", {"window": "gauss"}),
         ("needs align_corners=False", {"offset": (0, 0, 1)}),
     ],

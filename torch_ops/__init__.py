@@ -6,6 +6,7 @@ from torch_ops.csr_spmv import CsrMatrix, csr_spmv
 from torch_ops.integral_image import box_filter, box_sum, integral_image
 from torch_ops.neighbors import (
     Neighbors,
+    batch_to_row_splits,
     invert_neighbors,
     knn_search,
     neighbors_from_lists,
@@ -27,6 +28,7 @@ from torch_ops.segments import segment_reduce
 __all__ = [
     "CsrMatrix",
     "Neighbors",
+    "batch_to_row_splits",
     "box_filter",
     "box_sum",
     "continuous_conv",

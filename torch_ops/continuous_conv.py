@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_ops._arguments import as_tensor
-from torch_ops.neighbors import Neighbors
+from torch_ops.neighbors import Neighbors, period_of
 
 
 def _check_cloud(neighbors: Neighbors, inp_positions: Tensor) -> None:
@@ -38,12 +38,13 @@ def continuous_conv(
     Args:
         features: `[N, Cin]`, float32, float64, float16 or bfloat16. The other floating-point
             arguments have this type; beside 16-bit features all but `filters` may be float32.
-        filters: `[Kz, Ky, Kx, Cin, Cout]`.
-        inp_positions: `[N, 3]`, columns x, y, z.
-        out_positions: `[M, 3]`.
-        extents: the filter's diameter: a number, `[P]`, `[P, 1]` or `[P, 3]`, with P either 1 or M.
-        neighbors: one row of input points for each output point.
-        offset: `[3]`, shifts the filter by so many cells. It has no effect with `align_corners`.
+        filters: `[Kz, Ky, Kx, Cin, Cout]`; without Kz in 2D, and without Ky too in 1D.
+        inp_positions: `[N, D]`, columns x, y, z. D is 1, 2 or 3.
+        out_positions: `[M, D]`.
+        extents: the filter's diameter: a number, `[P]`, `[P, 1]` or `[P, D]`, with P either 1 or M.
+        neighbors: one row of input points for each output point. If it has a period, each edge
+            goes to the nearest image.
+        offset: `[D]`, shifts the filter by so many cells. It has no effect with `align_corners`.
         inp_importance: `[N]`, scales the input points.
         neighbors_importance: `[E]`, scales the edges.
         coordinate_mapping: "ball_to_cube_radial", "ball_to_cube_volume_preserving" or "identity".
@@ -74,6 +75,7 @@ def continuous_conv(
         normalize,
         window,
         False,
+        period_of(neighbors),
     )
 
 
@@ -117,4 +119,5 @@ def continuous_conv_transpose(
         normalize,
         window,
         False,
+        period_of(neighbors),
     )

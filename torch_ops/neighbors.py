@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_ops._arguments import as_tensor
+from torch_ops._arguments import Period, as_period, as_tensor
 
 
 class Neighbors(NamedTuple):
@@ -29,10 +29,40 @@ class Neighbors(NamedTuple):
         """The number of points that were searched."""
         return self.domain.size(0)
 
+    @property
+    def period(self) -> Tensor | None:
+        """`[D]`, `[1]` if it holds for all axes, or None without a periodic box."""
+        return period_of(self)
+
     @staticmethod
-    def from_lists(index: Tensor, row_splits: Tensor, num_points: int) -> "Neighbors":
+    def from_lists(
+        index: Tensor, row_splits: Tensor, num_points: int, period: Period = None
+    ) -> "Neighbors":
         """Checks and copies a user's own lists. In TorchScript, call `neighbors_from_lists`."""
-        return neighbors_from_lists(index, row_splits, num_points)
+        return neighbors_from_lists(index, row_splits, num_points, period)
+
+    @staticmethod
+    def from_edge_index(
+        edge_index: Tensor, num_points: int, num_queries: int | None = None, period: Period = None
+    ) -> "Neighbors":
+        """From PyG's `[2, E]`: points in row 0, queries in row 1, as many as points by default.
+
+        The edges come in the order `edge_index[1].argsort(stable=True)`.
+        """
+        if edge_index.dim() != 2 or edge_index.size(0) != 2:
+            raise RuntimeError(
+                f"edge_index must have shape [2, E], got invalid shape {list(edge_index.shape)}"
+            )
+        rows, order = edge_index[1].sort(stable=True)
+        row_splits = _row_splits(
+            "edge_index[1]", rows, num_points if num_queries is None else num_queries
+        )
+        return neighbors_from_lists(edge_index[0][order], row_splits, num_points, period)
+
+    def to_edge_index(self) -> Tensor:
+        """PyG's `[2, E]`, int64: points in row 0 and queries in row 1, in this list's order."""
+        rows = torch.repeat_interleave(self.row_splits.diff(), output_size=self.index.size(0))
+        return torch.stack([self.index.long(), rows])
 
     def to(self, device: torch.device | str | int) -> "Neighbors":
         """The same list on another device."""
@@ -42,15 +72,61 @@ class Neighbors(NamedTuple):
 torch.serialization.add_safe_globals([Neighbors])
 
 
-def _neighbors(index: Tensor, row_splits: Tensor, distance: Tensor, num_points: int) -> Neighbors:
-    # The count is the size of an empty tensor: it costs no memory and stays symbolic when traced.
-    return Neighbors(index, row_splits, distance, index.new_empty([num_points, 0]))
+def _neighbors(
+    index: Tensor, row_splits: Tensor, distance: Tensor, num_points: int, period: Tensor | None
+) -> Neighbors:
+    # The count is the size of an empty or expanded tensor: it costs no memory and stays symbolic
+    # when traced.
+    if period is None:
+        return Neighbors(index, row_splits, distance, index.new_empty([num_points, 0]))
+    return Neighbors(index, row_splits, distance, period.clone().expand([num_points, -1]))
 
 
-def neighbors_from_lists(index: Tensor, row_splits: Tensor, num_points: int) -> Neighbors:
-    """Checks and copies int32 or int64 lists whose indices lie in `[0, num_points)`."""
+def period_of(neighbors: Neighbors) -> Tensor | None:
+    """`neighbors.period`, in a form that TorchScript compiles."""
+    domain = neighbors.domain
+    return domain[0] if domain.size(1) > 0 and domain.size(0) > 0 else None
+
+
+def _row_splits(name: str, rows: Tensor, count: int) -> Tensor:
+    if rows.dim() != 1 or (rows.dtype != torch.int32 and rows.dtype != torch.int64):
+        raise RuntimeError(
+            f"{name} must be a vector of int32 or int64, "
+            f"got {rows.dtype} of shape {list(rows.shape)}"
+        )
+    if count < 0:
+        raise RuntimeError(f"the number of rows of {name} must be at least 0, got {count}")
+    steps = torch.cat([rows.new_zeros([1]), rows, rows.new_full([1], count - 1)]).diff()
+    if rows.size(0) > 0 and bool(((steps < 0).any() | (rows < 0).any()).item()):
+        raise RuntimeError(
+            f"{name} must be sorted and lie in [0, {count}), "
+            f"got values from {rows.min().item()} to {rows.max().item()}"
+        )
+    return torch.searchsorted(
+        rows.contiguous(), torch.arange(count + 1, dtype=rows.dtype, device=rows.device)
+    )
+
+
+def batch_to_row_splits(batch: Tensor, num_clouds: int | None = None) -> Tensor:
+    """Turns PyG's sorted `[N]` of cloud numbers into row splits, `[num_clouds + 1]`.
+
+    Without `num_clouds`, the last point's cloud is the last.
+    """
+    if num_clouds is None:
+        num_clouds = max(int(batch.max().item()) + 1, 0) if batch.numel() > 0 else 0
+    return _row_splits("batch", batch, num_clouds)
+
+
+def neighbors_from_lists(
+    index: Tensor, row_splits: Tensor, num_points: int, period: Period = None
+) -> Neighbors:
+    """Checks and copies int32 or int64 lists whose indices lie in `[0, num_points)`.
+
+    A `period` is as in `radius_search`; a single number stands for all axes.
+    """
     index, row_splits = torch.ops.torch_ops.neighbors_from_lists(index, row_splits, num_points)
-    return _neighbors(index, row_splits, index.new_empty([0], dtype=torch.float32), num_points)
+    distance = index.new_empty([0], dtype=torch.float32)
+    return _neighbors(index, row_splits, distance, num_points, as_period(period, index.device))
 
 
 def radius_search(
@@ -61,18 +137,22 @@ def radius_search(
     ignore_query_point: bool = False,
     points_row_splits: Tensor | None = None,
     queries_row_splits: Tensor | None = None,
+    period: Period = None,
 ) -> Neighbors:
     """Finds, for each query, exactly the points at a distance of at most `radius`.
 
     Args:
-        points: `[N, 3]`, float32 or float64, finite.
-        queries: `[M, 3]`, likewise.
+        points: `[N, D]`, with D of 1, 2 or 3; float32 or float64, finite.
+        queries: `[M, D]`, likewise.
         radius: a number, or `[M]` for one radius per query. It is never squared.
         metric: "L1", "L2" or "Linf".
         ignore_query_point: drops every point that has the query's coordinates.
         points_row_splits: `[B + 1]`, cuts the points into B independent clouds.
         queries_row_splits: `[B + 1]`, cuts the queries likewise.
+        period: the size of a periodic box: one number, or one for each axis, where None, 0 or
+            infinity leaves that axis open. It has to be more than twice the radius.
     """
+    lengths = as_period(period, points.device)
     distance, index, row_splits = torch.ops.torch_ops.radius_search(
         points,
         queries,
@@ -81,8 +161,9 @@ def radius_search(
         ignore_query_point,
         points_row_splits,
         queries_row_splits,
+        lengths,
     )
-    return _neighbors(index, row_splits, distance, points.size(0))
+    return _neighbors(index, row_splits, distance, points.size(0), lengths)
 
 
 def knn_search(
@@ -93,16 +174,25 @@ def knn_search(
     ignore_query_point: bool = False,
     points_row_splits: Tensor | None = None,
     queries_row_splits: Tensor | None = None,
+    period: Period = None,
 ) -> Neighbors:
     """Finds each query's `k` nearest points: nearest first, ties to the lower index.
 
     A row is shorter if the cloud is smaller. Ignored points are dropped before the k are chosen.
     The other arguments are those of `radius_search`.
     """
+    lengths = as_period(period, points.device)
     distance, index, row_splits = torch.ops.torch_ops.knn_search(
-        points, queries, k, metric, ignore_query_point, points_row_splits, queries_row_splits
+        points,
+        queries,
+        k,
+        metric,
+        ignore_query_point,
+        points_row_splits,
+        queries_row_splits,
+        lengths,
     )
-    return _neighbors(index, row_splits, distance, points.size(0))
+    return _neighbors(index, row_splits, distance, points.size(0), lengths)
 
 
 def invert_neighbors(neighbors: Neighbors) -> tuple[Neighbors, Tensor]:
@@ -118,7 +208,9 @@ def invert_neighbors(neighbors: Neighbors) -> tuple[Neighbors, Tensor]:
     distance = neighbors.distance
     # Slicing leaves no edges where there are no distances, with no branch on a traced size.
     distance = distance[edges[: distance.size(0)]]
-    return _neighbors(index, row_splits, distance, neighbors.row_splits.size(0) - 1), edges
+    return _neighbors(
+        index, row_splits, distance, neighbors.row_splits.size(0) - 1, period_of(neighbors)
+    ), edges
 
 
 @torch.library.register_fake("torch_ops::_search")
@@ -131,6 +223,7 @@ def _fake_search(
     ignore_query_point: bool = False,
     points_row_splits: Tensor | None = None,
     queries_row_splits: Tensor | None = None,
+    period: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if radius is None and not ignore_query_point and points_row_splits is None:
         edges = queries.size(0) * torch.sym_min(k, points.size(0))

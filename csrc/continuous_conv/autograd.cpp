@@ -3,13 +3,14 @@
 
 #include "common/autograd.h"
 #include "continuous_conv/ops.h"
+#include "neighbors/space.h"
 #include "segments/ops.h"
 
 namespace torch_ops {
 namespace {
 
 // The differentiable inputs, after the three operands.
-enum Input { kInpPositions = 3, kOutPositions, kExtents, kOffset, kWeights, kInputs };
+enum Input { kInpPositions = 3, kOutPositions, kExtents, kOffset, kWeights, kPeriod, kInputs };
 using Gradients = std::array<Tensor, kInputs>;
 using Needs = std::array<bool, kInputs>;
 
@@ -37,14 +38,22 @@ void add_operand_gradients(const Convolution& c, Operands wanted, Gradients& tot
 }
 
 void add_geometry_gradients(const Convolution& c, const Needs& needs, Gradients& totals) {
-  const EdgeGradients wanted{needs[kInpPositions] || needs[kOutPositions], needs[kExtents],
-                             needs[kOffset], needs[kWeights]};
+  const EdgeGradients wanted{needs[kInpPositions] || needs[kOutPositions] || needs[kPeriod],
+                             needs[kExtents], needs[kOffset], needs[kWeights]};
   if (wanted == EdgeGradients{}) return;
   const std::vector<Tensor> parts = call::convolve_edge_gradients(c, wanted);
   if (needs[kInpPositions])
     accumulate(totals[kInpPositions], call::scatter_sum(parts[0], c.index, c.features.sym_size(0)));
   if (needs[kOutPositions])
     accumulate(totals[kOutPositions], -call::segment_sum(parts[0], c.row_splits));
+  if (needs[kPeriod]) {
+    const auto real = [&](const Tensor& positions) { return positions.to(parts[0].scalar_type()); };
+    const Tensor displacement =
+        call::gather(real(c.inp_positions), c.index) -
+        call::segment_expand(real(c.out_positions), c.row_splits, c.index.sym_size(0));
+    accumulate(totals[kPeriod],
+               -(periods_crossed(displacement, c.period.value_or(Tensor())) * parts[0]).sum(0));
+  }
   auto part = parts.begin() + (wanted[kByPosition] ? 1 : 0);
   if (needs[kExtents]) accumulate(totals[kExtents], reduce_to_extents(c, *part++));
   if (needs[kOffset]) accumulate(totals[kOffset], (part++)->sum(0));
@@ -59,7 +68,8 @@ struct Convolve : torch::autograd::Function<Convolve> {
     const at::AutoDispatchBelowADInplaceOrView below;
     context->save_for_backward({c.grad.value_or(Tensor()), c.features, c.filters, c.inp_positions,
                                 c.out_positions, c.extents, c.offset.value_or(Tensor()),
-                                c.weights.value_or(Tensor()), c.index, c.row_splits});
+                                c.weights.value_or(Tensor()), c.period.value_or(Tensor()), c.index,
+                                c.row_splits});
     auto& data = context->saved_data;
     data["mapping"] = std::string(c.coordinate_mapping);
     data["interpolation"] = std::string(c.interpolation);
@@ -89,7 +99,8 @@ struct Convolve : torch::autograd::Function<Convolve> {
                             data["window"].toOptional<std::string_view>(),
                             data["align_corners"].toBool(),
                             data["transposed"].toBool(),
-                            false};
+                            false,
+                            if_defined(s[kPeriod])};
     // Absent inputs have no number in needs_input_grad.
     Needs needs{};
     for (size_t input = 0, number = 0; input < kInputs; ++input) {
@@ -119,7 +130,7 @@ struct Convolve : torch::autograd::Function<Convolve> {
 
 std::vector<Tensor> convolve_autograd(const Convolution& c, Operands wanted) {
   return Convolve::apply(c, wanted, c.grad, c.features, c.filters, c.inp_positions, c.out_positions,
-                         c.extents, c.offset, c.weights);
+                         c.extents, c.offset, c.weights, c.period);
 }
 
 }  // namespace

@@ -11,8 +11,9 @@ struct Edge {
   Vector<T> q;      // 2 displacement / extent
   Vector<T> scale;  // 2 / extent
   T weight;         // without the window
-  int32_t column;   // -1 for a bad index, a position that is not finite, or an extent that is not
-                    // positive
+  int32_t
+      column;  // -1 for a bad index, a position that is not finite, an extent that is not positive
+  // or a negative period
 };
 
 // What an edge takes from memory. A kernel can fetch several before it waits for the first.
@@ -63,7 +64,16 @@ TORCH_OPS_HD Edge<T> edge_of(const Geometry& g, int64_t i, const Vector<T>& cent
   }
 
   const T sign = g.transposed ? -1 : 1;
-  const auto along = [&](int a) { return sign * (raw.position[a] - centre[a]) * scale[a]; };
+  T d[3] = {raw.position[0] - centre.x, raw.position[1] - centre.y, raw.position[2] - centre.z};
+  if (g.period != nullptr) {
+    for (int a = 0; a < 3; ++a) {
+      const T length = static_cast<const T*>(g.period)[a];
+      if (length > 0 && std::isfinite(length))
+        d[a] = std::fma(-length, std::rint(quick_quotient(d[a], length)), d[a]);
+      positive &= length >= 0;
+    }
+  }
+  const auto along = [&](int a) { return sign * d[a] * scale[a]; };
   const Vector<T> q{along(0), along(1), along(2)};
   if (!positive || !std::isfinite(q.squared_norm())) return bad;
   return {q, scale, raw.weight, raw.column};

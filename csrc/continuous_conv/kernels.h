@@ -25,6 +25,7 @@ struct Geometry {
   const void* extents;  // [points, 3] through the two strides, either of which may be 0
   int extents_point_stride;
   int extents_axis_stride;
+  const void* period;           // [3] or null; 0 or infinity for an open axis
   const void* offset;           // [3] or null
   const void* weights;          // [edges] or null
   const int64_t* weight_order;  // [edges] or null: edge k has weights[weight_order[k]]

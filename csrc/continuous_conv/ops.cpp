@@ -8,6 +8,7 @@
 #include "common/checks.h"
 #include "common/registration.h"
 #include "continuous_conv/stages.h"
+#include "neighbors/space.h"
 #include "segments/ops.h"
 
 namespace torch_ops {
@@ -81,6 +82,7 @@ FilterOptions check_convolution(const Convolution& c) {
 
   check_extents(c);
   check_vector("offset", c.offset, 3, c.features);
+  check_vector("period", c.period, 3, c.features);
   check_vector("neighbors_importance", c.weights, c.index.sym_size(0), c.features);
   if (c.grad) {
     check_shape({"grad", *c.grad}, {outputs, c.filters.sym_size(4)});
@@ -180,6 +182,29 @@ Tensor normalisers(const Convolution& c, const at::TensorOptions& real) {
   return sums.masked_fill(sums.eq(0), 1);
 }
 
+// A cloud of fewer dimensions lies in the plane z = 0, or on the x axis, with one cell across. The
+// mappings keep it there, and the volume-preserving one then preserves areas.
+void add_missing_axes(Convolution& c) {
+  const int dimensions = check_dimensions({"inp_positions", c.inp_positions}, "N");
+  c.period = full_period(c.period, dimensions, {"inp_positions", c.inp_positions},
+                         accumulation_type(c.features.scalar_type()));
+  if (dimensions == 3) return;
+  if (dimensions == 2) check_shape({"filters", c.filters}, {"Ky", "Kx", "Cin", "Cout"});
+  if (dimensions == 1) check_shape({"filters", c.filters}, {"Kx", "Cin", "Cout"});
+  while (c.filters.dim() < 5) c.filters = c.filters.unsqueeze(0);
+  check_shape({"out_positions", c.out_positions}, {"M", dimensions});
+  c.inp_positions = with_three_axes(c.inp_positions);
+  c.out_positions = with_three_axes(c.out_positions);
+  if (c.extents.dim() == 2 && c.extents.sym_size(1) != 1) {
+    check_shape({"extents", c.extents}, {"P", dimensions});
+    c.extents = with_three_axes(c.extents, 1);
+  }
+  if (c.offset) {
+    check_shape({"offset", *c.offset}, {dimensions});
+    c.offset = with_three_axes(*c.offset);
+  }
+}
+
 // Both public operators. `importance` belongs to the input points, or to the transpose's output
 // points.
 template <bool kTransposed, bool kAutocast>
@@ -190,7 +215,8 @@ Tensor public_convolution(const Tensor& features, const Tensor& filters,
                           const OptionalTensor& neighbors_importance,
                           std::string_view coordinate_mapping, std::string_view interpolation,
                           bool align_corners, bool normalize,
-                          std::optional<std::string_view> window, bool check) {
+                          std::optional<std::string_view> window, bool check,
+                          const OptionalTensor& period) {
   const NoAutocast no_autocast;
   const auto operand = [](const Tensor& tensor) {
     return kAutocast ? to_autocast_type(tensor) : tensor;
@@ -211,7 +237,9 @@ Tensor public_convolution(const Tensor& features, const Tensor& filters,
                 window,
                 align_corners,
                 kTransposed,
-                check};
+                check,
+                period};
+  add_missing_axes(c);
   check_convolution(c);
   check_vector(kTransposed ? "out_importance" : "inp_importance", geometry(importance),
                (kTransposed ? out_positions : inp_positions).sym_size(0), c.features);
@@ -240,7 +268,7 @@ std::vector<Tensor> call_flat(const char* name, const Convolution& c, Wanted wan
   static const auto op = find_op<decltype(with_flat_arguments<kKernel, Wanted>)>(name);
   return op.call(c.grad, c.features, c.filters, c.inp_positions, c.out_positions, c.extents,
                  c.offset, c.weights, c.index, c.row_splits, c.coordinate_mapping, c.interpolation,
-                 c.window, c.align_corners, c.transposed, c.check, wanted);
+                 c.window, c.align_corners, c.transposed, c.check, wanted, c.period);
 }
 
 }  // namespace
@@ -258,13 +286,14 @@ std::vector<Tensor> call::convolve_edge_gradients(const Convolution& c, EdgeGrad
        "Tensor extents, Tensor index, Tensor row_splits, Tensor? offset=None, Tensor? " importance \
        "=None, Tensor? neighbors_importance=None, str coordinate_mapping='ball_to_cube_radial', "  \
        "str interpolation='linear', bool align_corners=True, bool normalize=False, "               \
-       "str? window=None, bool check=True) -> Tensor"
+       "str? window=None, bool check=True, Tensor? period=None) -> Tensor"
 
 #define INTERNAL_SCHEMA(name, results)                                                         \
   name "(Tensor? grad, Tensor features, Tensor filters, Tensor inp_positions, "                \
        "Tensor out_positions, Tensor extents, Tensor? offset, Tensor? weights, Tensor index, " \
        "Tensor row_splits, str coordinate_mapping, str interpolation, str? window, "           \
-       "bool align_corners, bool transposed, bool check, bool[" results "] wanted) -> Tensor[]"
+       "bool align_corners, bool transposed, bool check, bool[" results                        \
+       "] wanted, Tensor? period=None) -> Tensor[]"
 
 TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   define_composite(library, PUBLIC_SCHEMA("continuous_conv", "inp_importance"),

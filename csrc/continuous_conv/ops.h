@@ -32,6 +32,7 @@ struct Convolution {
   bool align_corners;
   bool transposed;
   bool check;
+  OptionalTensor period;  // [3]
 };
 
 enum Operand { kGrad, kFeatures, kFilters };
@@ -41,19 +42,17 @@ using EdgeGradients = std::array<bool, 4>;
 
 // Turns function(Convolution, wanted) into a kernel with the schema's flat arguments.
 template <auto kFunction, class Wanted>
-std::vector<Tensor> with_flat_arguments(const OptionalTensor& grad, const Tensor& features,
-                                        const Tensor& filters, const Tensor& inp_positions,
-                                        const Tensor& out_positions, const Tensor& extents,
-                                        const OptionalTensor& offset, const OptionalTensor& weights,
-                                        const Tensor& index, const Tensor& row_splits,
-                                        std::string_view coordinate_mapping,
-                                        std::string_view interpolation,
-                                        std::optional<std::string_view> window, bool align_corners,
-                                        bool transposed, bool check, Wanted wanted) {
-  return kFunction(
-      {grad, features, filters, inp_positions, out_positions, extents, offset, weights, index,
-       row_splits, coordinate_mapping, interpolation, window, align_corners, transposed, check},
-      wanted);
+std::vector<Tensor> with_flat_arguments(
+    const OptionalTensor& grad, const Tensor& features, const Tensor& filters,
+    const Tensor& inp_positions, const Tensor& out_positions, const Tensor& extents,
+    const OptionalTensor& offset, const OptionalTensor& weights, const Tensor& index,
+    const Tensor& row_splits, std::string_view coordinate_mapping, std::string_view interpolation,
+    std::optional<std::string_view> window, bool align_corners, bool transposed, bool check,
+    Wanted wanted, const OptionalTensor& period) {
+  return kFunction({grad, features, filters, inp_positions, out_positions, extents, offset, weights,
+                    index, row_splits, coordinate_mapping, interpolation, window, align_corners,
+                    transposed, check, period},
+                   wanted);
 }
 
 // Dispatcher calls. Both return only what is wanted, in order.

@@ -44,6 +44,7 @@ struct OwnedGeometry {
             .extents = number ? nullptr : real(c.extents),
             .extents_point_stride = c.extents.numel() > axes ? axes : 0,
             .extents_axis_stride = axes == 3 && c.extents.numel() > 0 ? 1 : 0,
+            .period = real(c.period),
             .offset = c.align_corners ? nullptr : real(c.offset),
             .weights = real(c.weights),
             .weight_order = nullptr,

@@ -3,6 +3,7 @@
 
 #include "common/autograd.h"
 #include "neighbors/ops.h"
+#include "neighbors/space.h"
 #include "segments/ops.h"
 
 namespace torch_ops {
@@ -23,31 +24,41 @@ struct Search : torch::autograd::Function<Search> {
                                const Tensor& queries, const OptionalTensor& radius, int64_t k,
                                std::string_view metric, bool ignore_query_point,
                                const OptionalTensor& points_row_splits,
-                               const OptionalTensor& queries_row_splits) {
+                               const OptionalTensor& queries_row_splits,
+                               const OptionalTensor& period) {
     const at::AutoDispatchBelowADInplaceOrView below;
     auto [distance, index, row_splits] =
         call::search(points, queries, radius, k, metric, ignore_query_point, points_row_splits,
-                     queries_row_splits);
-    context->save_for_backward({points, queries, index, row_splits, radius.value_or(Tensor())});
+                     queries_row_splits, period);
+    context->save_for_backward(
+        {points, queries, index, row_splits, radius.value_or(Tensor()), period.value_or(Tensor())});
     context->saved_data["metric"] = std::string(metric);
+    context->saved_data["last"] = 2 + (radius ? 1 : 0) + (points_row_splits ? 2 : 0);
     context->mark_non_differentiable({index, row_splits});
     context->set_materialize_grads(false);
     return {distance, index, row_splits};
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    variable_list out(8);
+    variable_list out(9);
     if (!grads[0].defined()) return out;
     const variable_list saved = context->get_saved_variables();
     const Tensor &points = saved[0], &queries = saved[1], &index = saved[2], &row_splits = saved[3];
-    const Tensor displacement =
+    const Tensor& period = saved[5];
+    Tensor displacement =
         call::gather(points, index) - call::segment_expand(queries, row_splits, index.sym_size(0));
+    const Tensor crossed = period.defined() ? periods_crossed(displacement, period) : Tensor();
+    if (period.defined())
+      displacement = displacement - crossed * period.masked_fill(period.isinf(), 0);
     const Tensor pull = grads[0].unsqueeze(1) *
                         distance_slope(displacement, context->saved_data["metric"].toStringView());
     if (context->needs_input_grad(0)) out[0] = call::scatter_sum(pull, index, points.sym_size(0));
     if (context->needs_input_grad(1)) out[1] = -call::segment_sum(pull, row_splits);
     // The radius picks the edges but moves no distance.
     if (saved[4].defined() && context->needs_input_grad(2)) out[2] = at::zeros_like(saved[4]);
+    // Absent inputs have no number in needs_input_grad, and the period is the last.
+    if (period.defined() && context->needs_input_grad(context->saved_data["last"].toInt()))
+      out[8] = -(crossed * pull).sum(0);
     return out;
   }
 };
@@ -55,9 +66,10 @@ struct Search : torch::autograd::Function<Search> {
 ThreeTensors search_autograd(const Tensor& points, const Tensor& queries,
                              const OptionalTensor& radius, int64_t k, std::string_view metric,
                              bool ignore_query_point, const OptionalTensor& points_row_splits,
-                             const OptionalTensor& queries_row_splits) {
+                             const OptionalTensor& queries_row_splits,
+                             const OptionalTensor& period) {
   const variable_list out = Search::apply(points, queries, radius, k, metric, ignore_query_point,
-                                          points_row_splits, queries_row_splits);
+                                          points_row_splits, queries_row_splits, period);
   return {out[0], out[1], out[2]};
 }
 

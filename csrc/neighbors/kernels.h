@@ -25,7 +25,8 @@ struct SearchParams {
   double radius;      // used if radii is null
   const void* radii;  // [queries], or [1] with a stride of 0
   int64_t radii_stride;
-  int64_t* faults;  // [3]: the first bad point, query and radius
+  const void* period;  // [3] or null; 0 or infinity for an open axis
+  int64_t* faults;     // [4]: the first bad point, query, radius and period
 };
 
 // See tree.h. All of it is the context's scratch memory.

@@ -9,6 +9,7 @@
 #include "common/registration.h"
 #include "neighbors/cache.h"
 #include "neighbors/kernels.h"
+#include "neighbors/space.h"
 
 namespace torch_ops {
 namespace {
@@ -22,6 +23,7 @@ struct Search {
   bool ignore_query_point;
   OptionalTensor points_row_splits;
   OptionalTensor queries_row_splits;
+  OptionalTensor period;
 };
 
 Metric check_search(const Search& s) {
@@ -47,6 +49,12 @@ Metric check_search(const Search& s) {
     }
   } else {
     TORCH_CHECK(s.k >= 0, "k must be at least 0, got ", s.k);
+  }
+
+  if (s.period) {
+    check_shape({"period", *s.period}, {3});
+    check_dtype({"period", *s.period}, s.points.scalar_type());
+    check_device({"period", *s.period}, points);
   }
 
   TORCH_CHECK(s.points_row_splits.has_value() == s.queries_row_splits.has_value(),
@@ -80,9 +88,16 @@ int64_t read_status(const Search& s, const Tensor& faults, const Tensor& row_spl
   };
   check_finite("points", s.points, values[0]);
   check_finite("queries", s.queries, values[1]);
-  TORCH_CHECK(values[2] == kNoFault, "radius must be at least 0, but radius[", values[2], "] is ",
-              s.radius.value_or(Tensor()).flatten()[values[2]].item<double>());
-  return values[3];
+  const Tensor period = s.period.value_or(Tensor());
+  TORCH_CHECK(values[3] == kNoFault, "period must be positive, or 0 for an open axis, but period[",
+              values[3], "] is ", period[values[3]].item<double>());
+  if (values[2] != kNoFault) {
+    const auto radius = s.radius.value_or(Tensor()).flatten()[values[2]].item<double>();
+    TORCH_CHECK(radius >= 0, "radius must be at least 0, but radius[", values[2], "] is ", radius);
+    TORCH_CHECK(false, "radius must be less than half the period, ",
+                period.index({period.gt(0)}).min().item<double>(), ", got ", radius);
+  }
+  return values[4];
 }
 
 std::pair<Tensor, Tensor> new_edges(int64_t edges, const Tensor& points) {
@@ -120,7 +135,7 @@ ThreeTensors run_search(const Search& s, Metric metric) {
               "the size of this search's result depends on the data, so it cannot be captured in a "
               "CUDA graph: search outside the graph");
 
-  const Tensor faults = new_faults(3, s.points.device());
+  const Tensor faults = new_faults(4, s.points.device());
   SearchParams params{.dtype = dtype_of(s.points),
                       .metric = metric,
                       .ignore_query_point = s.ignore_query_point,
@@ -130,6 +145,7 @@ ThreeTensors run_search(const Search& s, Metric metric) {
                       .radius = 0,
                       .radii = nullptr,
                       .radii_stride = 0,
+                      .period = data_or_null(s.period),
                       .faults = faults.data_ptr<int64_t>()};
   Tensor radii;
   if (s.radius && is_number(*s.radius)) {
@@ -166,20 +182,16 @@ ThreeTensors run_search(const Search& s, Metric metric) {
 ThreeTensors search_op(const Tensor& points, const Tensor& queries, const OptionalTensor& radius,
                        int64_t k, std::string_view metric, bool ignore_query_point,
                        const OptionalTensor& points_row_splits,
-                       const OptionalTensor& queries_row_splits) {
-  Search s{points,
-           queries,
-           radius,
-           k,
-           metric,
-           ignore_query_point,
-           points_row_splits,
-           queries_row_splits};
+                       const OptionalTensor& queries_row_splits, const OptionalTensor& period) {
+  Search s{
+      points, queries, radius, k, metric, ignore_query_point, points_row_splits, queries_row_splits,
+      period};
   const Metric checked_metric = check_search(s);
   s.points = points.contiguous();
   s.queries = queries.is_same(points) ? s.points : queries.contiguous();
   s.points_row_splits = contiguous(points_row_splits);
   s.queries_row_splits = contiguous(queries_row_splits);
+  s.period = contiguous(period);
   return run_search(s, checked_metric);
 }
 
@@ -189,10 +201,11 @@ template <bool kAutocast, class Bound>
 ThreeTensors public_search(const Tensor& points, const Tensor& queries, Bound bound,
                            std::string_view metric, bool ignore_query_point,
                            const OptionalTensor& points_row_splits,
-                           const OptionalTensor& queries_row_splits) {
+                           const OptionalTensor& queries_row_splits, const OptionalTensor& period) {
   const NoAutocast no_autocast;
   Search s{
-      points, queries, {}, 0, metric, ignore_query_point, points_row_splits, queries_row_splits};
+      points, queries, {}, 0, metric, ignore_query_point, points_row_splits, queries_row_splits,
+      period};
   if constexpr (std::is_same_v<Bound, int64_t>) {
     s.k = bound;
   } else {
@@ -203,9 +216,14 @@ ThreeTensors public_search(const Tensor& points, const Tensor& queries, Bound bo
     s.queries = to_float32(queries);
     s.radius = to_float32(s.radius);
   }
+  const int dimensions = check_dimensions({"points", points}, "N");
+  check_shape({"queries", queries}, {"M", dimensions});
+  s.points = with_three_axes(s.points);
+  s.queries = queries.is_same(points) ? s.points : with_three_axes(s.queries);
+  s.period = full_period(period, dimensions, {"points", points}, s.points.scalar_type());
   check_search(s);
   return call::search(s.points, s.queries, s.radius, s.k, metric, ignore_query_point,
-                      points_row_splits, queries_row_splits);
+                      points_row_splits, queries_row_splits, s.period);
 }
 
 void check_lists(const Tensor& index, const Tensor& row_splits, const c10::SymInt& num_points) {
@@ -254,15 +272,16 @@ ThreeTensors invert_neighbors_op(const Tensor& index, const Tensor& row_splits,
 ThreeTensors call::search(const Tensor& points, const Tensor& queries, const OptionalTensor& radius,
                           int64_t k, std::string_view metric, bool ignore_query_point,
                           const OptionalTensor& points_row_splits,
-                          const OptionalTensor& queries_row_splits) {
+                          const OptionalTensor& queries_row_splits, const OptionalTensor& period) {
   static const auto op = find_op<decltype(search)>("torch_ops::_search");
   return op.call(points, queries, radius, k, metric, ignore_query_point, points_row_splits,
-                 queries_row_splits);
+                 queries_row_splits, period);
 }
 
-#define SEARCH_OPTIONS_AND_RESULT                                                    \
-  "str metric='L2', bool ignore_query_point=False, Tensor? points_row_splits=None, " \
-  "Tensor? queries_row_splits=None) -> (Tensor distance, Tensor index, Tensor row_splits)"
+#define SEARCH_OPTIONS_AND_RESULT                                                             \
+  "str metric='L2', bool ignore_query_point=False, Tensor? points_row_splits=None, "          \
+  "Tensor? queries_row_splits=None, Tensor? period=None) -> (Tensor distance, Tensor index, " \
+  "Tensor row_splits)"
 
 TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   define_composite(

@@ -17,7 +17,7 @@ namespace call {
 ThreeTensors search(const Tensor& points, const Tensor& queries, const OptionalTensor& radius,
                     int64_t k, std::string_view metric, bool ignore_query_point,
                     const OptionalTensor& points_row_splits,
-                    const OptionalTensor& queries_row_splits);
+                    const OptionalTensor& queries_row_splits, const OptionalTensor& period);
 
 }  // namespace call
 }  // namespace torch_ops

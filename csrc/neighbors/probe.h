@@ -29,11 +29,12 @@ struct Candidate {
   }
 };
 
-template <class T, Metric kMetric>
+template <class T, Metric kMetric, bool kPeriodic>
 struct Probe {
   using Scalar = T;
 
   T at[3];
+  T period[3];
   T limit;         // the radius, squared for L2
   uint32_t begin;  // the query's cloud is the sorted positions [begin, end)
   uint32_t end;
@@ -54,6 +55,12 @@ struct Probe {
       limit = static_cast<const T*>(p.radii)[row * p.radii_stride];
       if (!(limit >= 0)) report_fault(&p.faults[2], row * p.radii_stride);
     }
+    for (int a = 0; a < 3; ++a) {
+      period[a] = period_of<T>(kPeriodic ? p.period : nullptr, a);
+      if (kPeriodic && !(static_cast<const T*>(p.period)[a] >= 0)) report_fault(&p.faults[3], a);
+      if (kPeriodic && period[a] < Box<T>::kFar && limit >= period[a] / 2)
+        report_fault(&p.faults[2], row * p.radii_stride);
+    }
     if (kMetric == Metric::L2) limit = square(limit);
   }
 
@@ -63,7 +70,12 @@ struct Probe {
     return larger(larger(std::fabs(x), std::fabs(y)), std::fabs(z));
   }
 
-  TORCH_OPS_HD T distance(T x, T y, T z) const { return norm(x - at[0], y - at[1], z - at[2]); }
+  TORCH_OPS_HD T distance(T x, T y, T z) const {
+    const auto along = [&](int a, T d) {
+      return kPeriodic ? smaller(std::fabs(d), period[a] - std::fabs(d)) : d;
+    };
+    return norm(along(0, x - at[0]), along(1, y - at[1]), along(2, z - at[2]));
+  }
   TORCH_OPS_HD T distance(const Leaf<T>& leaf, int s) const {
     return distance(leaf.at[0][s], leaf.at[1][s], leaf.at[2][s]);
   }
@@ -71,7 +83,10 @@ struct Probe {
   // From any query in the box [low, high] to any point of a slot.
   TORCH_OPS_HD T nearest(const Node<T>& node, int s, const T (&low)[3], const T (&high)[3]) const {
     const auto gap = [&](int a) {
-      return larger(larger(node.low[a][s] - high[a], low[a] - node.high[a][s]), 0);
+      const T direct = larger(larger(node.low[a][s] - high[a], low[a] - node.high[a][s]), 0);
+      if constexpr (!kPeriodic) return direct;
+      return smaller(direct,
+                     period[a] - larger(node.high[a][s] - low[a], high[a] - node.low[a][s]));
     };
     return norm(gap(0), gap(1), gap(2));
   }
@@ -121,6 +136,15 @@ struct Probe {
 #endif
   }
 
+  // a, if b is NaN.
+  TORCH_OPS_HD static T smaller(T a, T b) {
+#ifdef __CUDA_ARCH__
+    return fmin(a, b);
+#else
+    return lesser(a, b);
+#endif
+  }
+
   TORCH_OPS_HD bool is_query(const T (&point)[3][kFan], int s) const {
     return (point[0][s] == at[0]) & (point[1][s] == at[1]) & (point[2][s] == at[2]);
   }
@@ -139,10 +163,13 @@ TORCH_OPS_HD const Node<T>& node_of(const Tree& tree, int level, uint32_t n) {
 // Calls body(std::type_identity<P>) with the Probe type P for a search.
 template <class Body>
 void dispatch_probe(const SearchParams& p, const Body& body) {
+  const auto by_metric = [&]<class T, bool kPeriodic>(T, std::bool_constant<kPeriodic>) {
+    if (p.metric == Metric::L1) body(std::type_identity<Probe<T, Metric::L1, kPeriodic>>{});
+    if (p.metric == Metric::L2) body(std::type_identity<Probe<T, Metric::L2, kPeriodic>>{});
+    if (p.metric == Metric::Linf) body(std::type_identity<Probe<T, Metric::Linf, kPeriodic>>{});
+  };
   dispatch<float, double>(p.dtype, [&]<class T>(T) {
-    if (p.metric == Metric::L1) body(std::type_identity<Probe<T, Metric::L1>>{});
-    if (p.metric == Metric::L2) body(std::type_identity<Probe<T, Metric::L2>>{});
-    if (p.metric == Metric::Linf) body(std::type_identity<Probe<T, Metric::Linf>>{});
+    p.period != nullptr ? by_metric(T{}, std::true_type{}) : by_metric(T{}, std::false_type{});
   });
 }
 

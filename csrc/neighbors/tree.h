@@ -138,18 +138,30 @@ struct ZOrder {
   }
 };
 
-// Turns row i of a position array into a Point, and checks it.
+// The period of an axis, or infinity if it is open or bad.
+template <class T>
+TORCH_OPS_HD T period_of(const void* period, int axis) {
+  const T length = period != nullptr ? static_cast<const T*>(period)[axis] : 0;
+  return length > 0 ? length : Box<T>::kFar;
+}
+
+// Turns row i of a position array into a Point within half a period of the origin, and checks it.
 template <class T>
 struct LoadPoints {
   Clouds from;
   Point<T>* out;
   int64_t* fault;
+  const void* period;
 
   TORCH_OPS_HD void operator()(int64_t i) const {
     Point<T> point{.at = {}, .index = static_cast<int32_t>(i), .cloud = 0};
     for (int a = 0; a < 3; ++a) {
-      const T x = static_cast<const T*>(from.positions)[3 * i + a];
+      T x = static_cast<const T*>(from.positions)[3 * i + a];
       if (!std::isfinite(x)) report_fault(fault, i);
+      if (const T length = period_of<T>(period, a); length < Box<T>::kFar) {
+        x = std::remainder(x, length);  // exact
+        if (x == length / 2) x = -x;
+      }
       if (std::isfinite(x) && x != 0) point.at[a] = x;  // -0 becomes +0, for ZOrder
     }
     if (from.splits.data != nullptr) {

@@ -145,7 +145,57 @@ def conv_entry(call, op, transposed):
     )
 
 
+def periodic_sample(size):
+    inputs, row_splits = size + size // 2, ragged(size)
+    return {
+        "features": randn(inputs, 3),
+        "filters": randn(3, 4, 3, 2),
+        "inp_positions": 3 * rand(inputs, 2),
+        "out_positions": rand(size, 2),
+        "index": torch.randint(max(1, inputs), (int(row_splits[-1]),)),
+        "row_splits": row_splits,
+        "period": 1 + rand(2),
+    }
+
+
+def periodic_conv(
+    features: Tensor,
+    filters: Tensor,
+    inp_positions: Tensor,
+    out_positions: Tensor,
+    index: Tensor,
+    row_splits: Tensor,
+    period: Tensor,
+):
+    neighbors = torch_ops.neighbors_from_lists(index, row_splits, features.size(0), period)
+    return torch_ops.continuous_conv(features, filters, inp_positions, out_positions, 2, neighbors)
+
+
+def raw_periodic_conv(*x):
+    options = (None, None, None, "ball_to_cube_radial", "linear", True, False, None, True)
+    return ops.continuous_conv.default, (*x[:4], torch.tensor(2.0), *x[4:6], *options, x[6])
+
+
 OPERATORS = [
+    Operator(
+        name="periodic_conv_in_2d",
+        sample=periodic_sample,
+        call=periodic_conv,
+        reference=lambda *x: references.continuous_conv(*x[:4], 2, *x[4:6], period=x[6]),
+        raw=raw_periodic_conv,
+        payload=("features", "filters"),
+        first_order=("inp_positions", "out_positions", "period"),
+        autocasts=True,
+        bad={
+            r"filters must have shape \[Ky, Kx, Cin, Cout\]": lambda x: {
+                "filters": x["filters"][None]
+            },
+            r"out_positions must have shape \[M, 2\]": lambda x: {
+                "out_positions": x["out_positions"][:, :1]
+            },
+            r"period must have shape \[2\]": lambda x: {"period": x["period"].repeat(2)},
+        },
+    ),
     conv_entry(conv, ops.continuous_conv.default, transposed=False),
     conv_entry(conv_transpose, ops.continuous_conv_transpose.default, transposed=True),
 ]

@@ -1,6 +1,7 @@
 from functools import partial
 
 import references
+import torch
 from torch import Tensor
 
 import torch_ops
@@ -21,11 +22,16 @@ def knn_search(points: Tensor, queries: Tensor):
     return found.distance, found.index, found.row_splits
 
 
+def periodic_search(points: Tensor, queries: Tensor, period: Tensor):
+    found = torch_ops.radius_search(points, queries, 0.3, period=period)
+    return found.distance, found.index, found.row_splits
+
+
 BAD_CLOUDS = {
     r"points must be finite, but points\[2\]": changed("points", (2, 1), float("nan")),
     r"queries must be finite, but queries\[0\]": changed("queries", (0, 2), float("-inf")),
-    r"points must have shape \[N, 3\], got invalid shape \[\d+, 2\]": lambda x: {
-        "points": x["points"][:, :2]
+    r"points must have shape \[N, 3\], .* got invalid shape \[\d+, 0\]": lambda x: {
+        "points": x["points"][:, :0]
     },
     "queries must have dtype float32, got float64": lambda x: {"queries": x["queries"].double()},
 }
@@ -58,5 +64,42 @@ OPERATORS = [
         raw=lambda *inputs: (ops.knn_search.default, (*inputs, 4)),
         dtypes=FLOATS[:2],
         bad=BAD_CLOUDS,
+    ),
+    Operator(
+        name="periodic_search_in_2d",
+        sample=lambda size: {
+            "points": 3 * rand(size + size // 2, 2),
+            "queries": rand(size, 2),
+            "period": 0.7 + rand(2) / 4,
+        },
+        call=periodic_search,
+        reference=lambda points, queries, period: references.periodic_search(
+            points, queries, period, 0.3
+        ),
+        raw=lambda points, queries, period: (
+            ops.radius_search.default,
+            (
+                points,
+                queries,
+                torch.tensor(0.3, dtype=torch.float64),
+                "L2",
+                False,
+                None,
+                None,
+                period,
+            ),
+        ),
+        dtypes=FLOATS[:2],
+        static=False,
+        canonical=references.sorted_rows,
+        bad={
+            r"queries must have shape \[M, 2\]": lambda x: {"queries": x["queries"][:, :1]},
+            r"period must have shape \[2\]": lambda x: {"period": x["period"].repeat(2)},
+            r"period must be positive, .* but period\[1\] is -1": changed("period", 1, -1),
+            r"period must be positive, .* but period\[0\] is nan": changed(
+                "period", 0, float("nan")
+            ),
+            "radius must be less than half the period, 0.5, got 0.3": changed("period", 1, 0.5),
+        },
     ),
 ]

@@ -1,6 +1,10 @@
 """The operators as layers."""
 
-from torch_ops.nn.continuous_conv import ContinuousConv, ContinuousConvTranspose
+from torch_ops.nn.continuous_conv import (
+    ContinuousConv,
+    ContinuousConvTranspose,
+    MomentumConservingConv,
+)
 from torch_ops.nn.csr_spmv import SparseLinear
 from torch_ops.nn.integral_image import BoxFilter, IntegralImage
 from torch_ops.nn.quantized import QuantizedLinear
@@ -10,6 +14,7 @@ __all__ = [
     "ContinuousConv",
     "ContinuousConvTranspose",
     "IntegralImage",
+    "MomentumConservingConv",
     "QuantizedLinear",
     "SparseLinear",
 ]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_ops._arguments import as_tensor
+from torch_ops._arguments import Period, as_tensor
 from torch_ops.continuous_conv import continuous_conv, continuous_conv_transpose
 from torch_ops.neighbors import Neighbors, invert_neighbors, radius_search
 
@@ -53,12 +53,18 @@ class _ContinuousConvBase(torch.nn.Module):
         ignore_query_point: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        dimensions: int | None = None,
     ) -> None:
         super().__init__()
-        size = (kernel_size,) * 3 if isinstance(kernel_size, int) else tuple(kernel_size)
-        if len(size) != 3 or min(size) < 1:
+        size = (
+            (kernel_size,) * (3 if dimensions is None else dimensions)
+            if isinstance(kernel_size, int)
+            else tuple(kernel_size)
+        )
+        if len(size) not in (1, 2, 3) or dimensions not in (None, len(size)) or min(size) < 1:
             raise ValueError(
-                f"kernel_size must be one positive size, or three for z, y and x, got {kernel_size}"
+                "kernel_size must be one positive size, or one for each of up to three dimensions, "
+                f"got {kernel_size} and dimensions={dimensions}"
             )
         self.in_channels = in_channels
         self.out_channels = out_channels
@@ -79,10 +85,10 @@ class _ContinuousConvBase(torch.nn.Module):
         self.bias = torch.nn.Parameter(weight.new_empty(out_channels)) if bias else None
         if offset is not None:
             offset = torch.as_tensor(offset, device=weight.device, dtype=weight.dtype)
-            if align_corners or offset.shape != (3,):
+            if align_corners or offset.shape != (len(size),):
                 raise ValueError(
-                    "offset must hold x, y and z, and needs align_corners=False, got shape "
-                    f"{list(offset.shape)} and align_corners={align_corners}"
+                    "offset must hold one value for each axis, and needs align_corners=False, "
+                    f"got shape {list(offset.shape)} and align_corners={align_corners}"
                 )
             offset = offset.detach().clone()
         self.register_buffer("offset", offset)
@@ -114,6 +120,7 @@ class _ContinuousConvBase(torch.nn.Module):
         radius: Tensor,
         points_row_splits: Tensor | None,
         queries_row_splits: Tensor | None,
+        period: Period,
     ) -> Neighbors:
         return radius_search(
             _searchable(points),
@@ -123,6 +130,7 @@ class _ContinuousConvBase(torch.nn.Module):
             self.ignore_query_point,
             points_row_splits,
             queries_row_splits,
+            period,
         )
 
     def _add_bias(self, out: Tensor) -> Tensor:
@@ -136,7 +144,8 @@ class ContinuousConv(_ContinuousConvBase):
 
     Args:
         in_channels, out_channels: of the features.
-        kernel_size: one size, or the sizes along z, y and x.
+        kernel_size: one size, or the sizes along z, y and x (y and x in 2D).
+        dimensions: of the clouds, 1, 2 or 3. By default the number of sizes, and 3 for one size.
         bias: whether to add a learned bias.
         coordinate_mapping, interpolation, align_corners, normalize, window, offset:
             see `torch_ops.continuous_conv`.
@@ -158,13 +167,18 @@ class ContinuousConv(_ContinuousConvBase):
         neighbors_importance: Tensor | None = None,
         inp_row_splits: Tensor | None = None,
         out_row_splits: Tensor | None = None,
+        period: Period = None,
     ) -> Tensor:
         """Without `neighbors` it searches within half the extent, in batches by the row splits."""
         diameters = as_tensor(extents)
         if neighbors is None:
             radius = _search_radius(diameters)
             neighbors = self._search(
-                inp_positions, out_positions, radius, inp_row_splits, out_row_splits
+                inp_positions, out_positions, radius, inp_row_splits, out_row_splits, period
+            )
+        elif period is not None:
+            raise RuntimeError(
+                "pass the period to the search that makes neighbors, which carries it"
             )
         out = continuous_conv(
             features,
@@ -199,6 +213,7 @@ class ContinuousConvTranspose(_ContinuousConvBase):
         neighbors_importance: Tensor | None = None,
         inp_row_splits: Tensor | None = None,
         out_row_splits: Tensor | None = None,
+        period: Period = None,
     ) -> Tensor:
         """Without `neighbors` it searches within half the extent, in batches by the row splits."""
         diameters = as_tensor(extents)
@@ -206,13 +221,17 @@ class ContinuousConvTranspose(_ContinuousConvBase):
             radius = _search_radius(diameters)
             if radius.numel() == 1:
                 neighbors = self._search(
-                    inp_positions, out_positions, radius, inp_row_splits, out_row_splits
+                    inp_positions, out_positions, radius, inp_row_splits, out_row_splits, period
                 )
             else:
                 by_input = self._search(
-                    out_positions, inp_positions, radius, out_row_splits, inp_row_splits
+                    out_positions, inp_positions, radius, out_row_splits, inp_row_splits, period
                 )
                 neighbors = invert_neighbors(by_input)[0]
+        elif period is not None:
+            raise RuntimeError(
+                "pass the period to the search that makes neighbors, which carries it"
+            )
         out = continuous_conv_transpose(
             features,
             self.weight,
@@ -230,3 +249,97 @@ class ContinuousConvTranspose(_ContinuousConvBase):
             self.window,
         )
         return self._add_bias(out)
+
+
+class MomentumConservingConv(_ContinuousConvBase):
+    """A convolution whose outputs sum to zero over each cloud (Prantl et al., NeurIPS 2022).
+
+    Point i gets the sum of (f_i + f_j) G(x_j - x_i) over the points j within half the extent, where
+    G(-d) = -G(d). So what i gets from j, j loses to i. No option can break that.
+
+    Args:
+        See `ContinuousConv`.
+
+    Attributes:
+        weight: `[*kernel_size, in_channels, out_channels]`. The filter is its antisymmetric part.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        coordinate_mapping: str = "ball_to_cube_radial",
+        align_corners: bool = True,
+        window: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        dimensions: int | None = None,
+    ) -> None:
+        super().__init__(
+            in_channels,
+            out_channels,
+            kernel_size,
+            bias=False,
+            coordinate_mapping=coordinate_mapping,
+            align_corners=align_corners,
+            window=window,
+            ignore_query_point=True,
+            device=device,
+            dtype=dtype,
+            dimensions=dimensions,
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            super()
+            .extra_repr()
+            .replace(", bias=False", "")
+            .replace(", ignore_query_point=True", "")
+        )
+
+    def _convolve(
+        self,
+        features: Tensor,
+        filters: Tensor,
+        positions: Tensor,
+        extent: Tensor,
+        neighbors: Neighbors,
+    ) -> Tensor:
+        return continuous_conv(
+            features,
+            filters,
+            positions,
+            positions,
+            extent,
+            neighbors,
+            coordinate_mapping=self.coordinate_mapping,
+            align_corners=self.align_corners,
+            window=self.window,
+        )
+
+    def forward(
+        self,
+        features: Tensor,
+        positions: Tensor,
+        extent: Tensor | float | int,
+        row_splits: Tensor | None = None,
+        period: Period = None,
+    ) -> Tensor:
+        """`[N, in_channels]` at `[N, D]` to `[N, out_channels]`, with one extent for all points."""
+        diameter = as_tensor(extent)
+        if diameter.numel() != 1:
+            raise RuntimeError(
+                f"extent must be one number, got invalid shape {list(diameter.shape)}"
+            )
+        radius = _search_radius(diameter)
+        neighbors = self._search(positions, positions, radius, row_splits, row_splits, period)
+        filters = (self.weight - self.weight.flip(list(range(self.weight.dim() - 2)))) / 2
+        of_others = self._convolve(features, filters, positions, diameter, neighbors)
+        # A point's own features meet the sum of its edges' matrices: a convolution of ones.
+        ones = features.new_ones([features.size(0), 1])
+        matrices = self._convolve(
+            ones, filters.flatten(-2).unsqueeze(-2), positions, diameter, neighbors
+        )
+        matrices = matrices.unflatten(1, [self.in_channels, self.out_channels])
+        return of_others + (features.unsqueeze(2) * matrices).sum(1).to(of_others.dtype)

@@ -9,10 +9,11 @@ namespace {
 
 // Each thread sorts a run, and the runs are merged in pairs.
 template <class T>
-const Point<T>* sorted_points(const CpuContext& context, const Clouds& clouds, int64_t* fault) {
+const Point<T>* sorted_points(const CpuContext& context, const SearchParams& p,
+                              const Clouds& clouds, int64_t* fault) {
   const int64_t size = clouds.size;
   auto* points = context.scratch<Point<T>>(size);
-  for_each(context, size, LoadPoints<T>{clouds, points, fault});
+  for_each(context, size, LoadPoints<T>{clouds, points, fault, p.period});
   int64_t run = std::max<int64_t>(1024, ceil_div(size, thread_count()));
   parallel_ranges(size, run, [&](int64_t begin, int64_t end) {
     std::sort(points + begin, points + end, ZOrder<T>{});
@@ -31,9 +32,9 @@ const Point<T>* sorted_points(const CpuContext& context, const Clouds& clouds, i
 Tree build_tree(const CpuContext& context, const SearchParams& p) {
   Tree tree{};
   dispatch<float, double>(p.dtype, [&]<class T>(T) {
-    const Point<T>* points = sorted_points<T>(context, p.points, &p.faults[0]);
+    const Point<T>* points = sorted_points<T>(context, p, p.points, &p.faults[0]);
     const Point<T>* queries =
-        searches_itself(p) ? points : sorted_points<T>(context, p.queries, &p.faults[1]);
+        searches_itself(p) ? points : sorted_points<T>(context, p, p.queries, &p.faults[1]);
     const TreeBuilder<T> builder(context, points, p.points.size, queries);
     tree = builder.tree;
     for (int level = 1; level <= tree.levels; ++level) {

@@ -10,10 +10,10 @@ namespace {
 constexpr int64_t kSortQueriesFrom = 1 << 16;
 
 template <class T>
-const Point<T>* load_points(const CudaContext& context, const Clouds& clouds, int64_t* fault,
-                            bool sort) {
+const Point<T>* load_points(const CudaContext& context, const SearchParams& p, const Clouds& clouds,
+                            int64_t* fault, bool sort) {
   auto* points = context.scratch<Point<T>>(clouds.size);
-  for_each(context, clouds.size, LoadPoints<T>{clouds, points, fault});
+  for_each(context, clouds.size, LoadPoints<T>{clouds, points, fault, p.period});
   if (sort && clouds.size > 1) {
     run_cub(context, [&](void* scratch, size_t& bytes) {
       return cub::DeviceMergeSort::SortKeys(
@@ -43,10 +43,10 @@ Tree build_tree(const CudaContext& context, const SearchParams& p) {
   constexpr int kWarps = 8;
   Tree tree{};
   dispatch<float, double>(p.dtype, [&]<class T>(T) {
-    const Point<T>* points = load_points<T>(context, p.points, &p.faults[0], true);
+    const Point<T>* points = load_points<T>(context, p, p.points, &p.faults[0], true);
     const bool sorted = searches_itself(p) || p.queries.size >= kSortQueriesFrom;
     const Point<T>* queries =
-        searches_itself(p) ? points : load_points<T>(context, p.queries, &p.faults[1], sorted);
+        searches_itself(p) ? points : load_points<T>(context, p, p.queries, &p.faults[1], sorted);
     const TreeBuilder<T> builder(context, points, p.points.size, queries);
     tree = builder.tree;
     tree.queries_are_sorted = sorted;

@@ -1,0 +1,24 @@
+// The kernels know three axes. Clouds of one or two, and periods, are brought into that form here,
+// with differentiable calls.
+#pragma once
+
+#include "common/checks.h"
+#include "common/host.h"
+
+namespace torch_ops {
+
+// The number of columns of `positions`, which has to be 1, 2 or 3.
+int check_dimensions(Arg positions, const char* count);
+
+// Pads the last axis to 3.
+Tensor with_three_axes(const Tensor& tensor, double value = 0);
+
+// From a number, [1] or [dimensions] to [3], beside `positions`.
+OptionalTensor full_period(const OptionalTensor& period, int dimensions, Arg positions,
+                           at::ScalarType type);
+
+// How many periods to take from displacements [E, 3] to reach the nearest image. It has no
+// gradient.
+Tensor periods_crossed(const Tensor& displacement, const Tensor& period);
+
+}  // namespace torch_ops
