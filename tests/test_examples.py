@@ -1,4 +1,5 @@
 import demo
+import momentum
 import poisson
 import sauvola
 import torch
@@ -8,6 +9,14 @@ def test_demo_learns(device):
     network, _ = demo.train(120, device)
     points, labels = demo.scene(3, 2)
     assert (network(points.to(device)).argmax(1).cpu() == labels).float().mean() > 0.8
+
+
+def test_the_conserving_network_learns_the_forces(device):
+    frames, _ = momentum.rollout(momentum.true_accelerations, momentum.start(device), 200)
+    network = momentum.train(True, frames[:150], 200)
+    right = momentum.true_accelerations(frames[-1])
+    assert (network(frames[-1]) - right).norm() < 0.2 * right.norm()
+    assert momentum.drift(momentum.rollout(network, momentum.start(device), 30)[1]).max() < 1e-6
 
 
 def test_sauvola_finds_the_ink(device):

@@ -4,11 +4,18 @@ particles are compared over ten steps at most."""
 import pytest
 import torch
 from fluid import FluidNetwork
+from fluid_open3d import Open3dNetwork
 
 
-@pytest.fixture
-def simulate(data, device):
-    network = FluidNetwork.published(data / "fluid" / "pretrained_model_weights.pt").to(device)
+@pytest.fixture(params=["our layers", "Open3D's layers"])
+def simulate(request, data, device):
+    weights = data / "fluid" / "pretrained_model_weights.pt"
+    if request.param == "our layers":
+        network = FluidNetwork.published(weights)
+    else:
+        network = Open3dNetwork()
+        network.load_state_dict(torch.load(weights, map_location="cpu"), strict=True)
+    network.to(device)
     run = torch.load(data / "fluid" / "dam_break.pt", map_location=device)
 
     @torch.inference_mode()
