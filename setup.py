@@ -5,13 +5,12 @@ from pathlib import Path
 from setuptools import setup
 
 if find_spec("torch") is None:
-    raise SystemExit(
-        "torch_ops compiles against the torch that you have installed. Install torch, setuptools "
-        "and ninja, then run: pip install --no-build-isolation ."
+    # An isolated build cannot see the user's torch, so the first import compiles instead.
+    setup()
+else:
+    architectures = runpy.run_path("torch_ops/_machine.py")["buildable_architectures"]()
+    build = runpy.run_path("torch_ops/_build.py")
+    setup(
+        ext_modules=[build[part](Path("csrc"), architectures) for part in ("library", "report")],
+        cmdclass={"build_ext": build["BuildExtension"]},
     )
-
-build = runpy.run_path("torch_ops/_build.py")
-setup(
-    ext_modules=build["extensions"](Path("csrc")),
-    cmdclass={"build_ext": build["BuildExtension"]},
-)

@@ -9,5 +9,4 @@ PYBIND11_MODULE(_build_info, module) {
   module.attr("torch") = TEXT(BUILT_FOR_TORCH);
   module.attr("cuda") = TEXT(BUILT_FOR_CUDA);
   module.attr("architectures") = TEXT(BUILT_FOR_ARCHITECTURES);
-  module.attr("compiler") = __VERSION__;
 }

@@ -1,6 +1,8 @@
 """Fast CPU and CUDA operators for PyTorch."""
 
-from torch_ops import _library, nn  # noqa: F401
+from torch_ops._library import library_path  # isort: skip (it loads what the others use)
+
+from torch_ops import nn
 from torch_ops.continuous_conv import continuous_conv, continuous_conv_transpose
 from torch_ops.csr_spmv import CsrMatrix, csr_spmv
 from torch_ops.integral_image import box_filter, box_sum, integral_image
@@ -25,6 +27,8 @@ from torch_ops.quantized import (
 )
 from torch_ops.segments import segment_reduce
 
+__version__ = "0.2.0"
+
 __all__ = [
     "CsrMatrix",
     "Neighbors",
@@ -39,6 +43,7 @@ __all__ = [
     "integral_image",
     "invert_neighbors",
     "knn_search",
+    "library_path",
     "neighbors_from_lists",
     "nn",
     "pack_bits",

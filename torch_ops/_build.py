@@ -1,15 +1,16 @@
-"""What to compile and how. It imports nothing of the package, so that setup.py can load it."""
+"""What to compile and how. It imports nothing of the package, so that setup.py can load it.
+
+As a script it compiles the library into the current folder: `_build.py CSRC ARCHITECTURES`.
+"""
 
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
-from setuptools import Extension
+from setuptools import Extension, setup
 from torch.utils import cpp_extension
-
-# Machine code for Turing, Ampere and Hopper, and PTX with the tensor-core paths for all others.
-PORTABLE_ARCHITECTURES = "7.5;8.0+PTX;9.0"
 
 CXX_FLAGS = [
     "-std=c++20",
@@ -34,57 +35,43 @@ NVCC_FLAGS = [
 ]
 
 
-def has_cuda() -> bool:
-    """Whether both torch and the machine have what a CUDA build needs."""
-    home = cpp_extension.CUDA_HOME
-    return torch.version.cuda is not None and home is not None and Path(home, "bin/nvcc").exists()
-
-
-def architectures() -> str:
-    """TORCH_CUDA_ARCH_LIST, else the visible GPUs, else the portable default."""
-    if not has_cuda():
-        return ""
-    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
-    if wanted in ("", "native"):
-        visible = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
-        wanted = ";".join(f"{major}.{minor}" for major, minor in sorted(visible))
-    # Hopper's fastest instructions exist only in code for that chip alone.
-    hopper = {"9.0": ["9.0a"], "9.0+PTX": ["9.0a", "9.0+PTX"]}
-    names = (wanted or PORTABLE_ARCHITECTURES).replace(";", " ").split()
-    return ";".join(dict.fromkeys(target for name in names for target in hopper.get(name, [name])))
-
-
-def extensions(csrc: Path) -> list[Extension]:
-    """The operator library and the module that reports how it was built."""
-    cuda = has_cuda()
-    os.environ["TORCH_CUDA_ARCH_LIST"] = architectures()
+def _system_includes() -> list[str]:
     # As system headers, torch's own stay out of our warnings.
-    system_includes = [f"-isystem{path}" for path in cpp_extension.include_paths()]
+    return [f"-isystem{path}" for path in cpp_extension.include_paths()]
+
+
+def library(csrc: Path, architectures: str) -> Extension:
+    """The operators. Without architectures they are for the CPU alone."""
+    cuda = bool(architectures)
+    os.environ["TORCH_CUDA_ARCH_LIST"] = architectures
 
     sources = sorted(csrc.glob("*/**/*.cpp")) + (sorted(csrc.glob("**/*.cu")) if cuda else [])
     make: Any = cpp_extension.CUDAExtension if cuda else cpp_extension.CppExtension
-    library = make(
+    return make(
         "torch_ops.libtorch_ops",
         [str(source) for source in sources],
         include_dirs=[str(csrc.resolve())],
         define_macros=[("TORCH_OPS_WITH_CUDA", None)] if cuda else [],
-        extra_compile_args={"cxx": CXX_FLAGS + system_includes, "nvcc": NVCC_FLAGS},
+        extra_compile_args={"cxx": CXX_FLAGS + _system_includes(), "nvcc": NVCC_FLAGS},
         extra_link_args=["-fopenmp"],
         py_limited_api=True,  # leaves libtorch_python out of the link
     )
+
+
+def report(csrc: Path, architectures: str) -> Extension:
+    """The module that says what an installed library was built for."""
     facts = {
         "TORCH": torch.__version__,
-        "CUDA": torch.version.cuda if cuda else "",
-        "ARCHITECTURES": architectures().replace(";", ",").replace(" ", ","),
+        "CUDA": torch.version.cuda if architectures else "",
+        "ARCHITECTURES": architectures.replace(";", ","),
     }
-    report = Extension(
+    return Extension(
         "torch_ops._build_info",
         [str(csrc / "build_info.cpp")],
         define_macros=[(f"BUILT_FOR_{name}", str(value)) for name, value in facts.items()],
-        extra_compile_args=["-std=c++20", "-O1", "-g0", "-fvisibility=hidden", *system_includes],
+        extra_compile_args=["-std=c++20", "-O1", "-g0", "-fvisibility=hidden", *_system_includes()],
         language="c++",
     )
-    return [library, report]
 
 
 class BuildExtension(cpp_extension.BuildExtension):
@@ -97,3 +84,12 @@ class BuildExtension(cpp_extension.BuildExtension):
         super().finalize_options()
         self.build_temp: str = f"{self.build_temp}-torch{torch.__version__}"
         self.force = True
+
+
+if __name__ == "__main__":
+    setup(
+        name="torch_ops",
+        ext_modules=[library(Path(sys.argv[1]), sys.argv[2])],
+        cmdclass={"build_ext": BuildExtension},
+        script_args=["--quiet", "build_ext", "--build-lib=.", "--build-temp=objects"],
+    )

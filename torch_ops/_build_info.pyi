@@ -1,4 +1,3 @@
 torch: str
 cuda: str
 architectures: str
-compiler: str

@@ -1,24 +1,59 @@
-"""Loads the compiled operators into `torch.ops.torch_ops`."""
+"""Finds or compiles the library for this torch, and loads it into `torch.ops.torch_ops`."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-PATH = Path(__file__).with_name("libtorch_ops.so")
-_HOW_TO_BUILD = (
-    "In its source folder run `pip install --no-build-isolation .`, or `make build` to work there."
-)
+from torch_ops import _machine
+from torch_ops._cache import PACKAGE, cached_path, compile_into_cache
 
-try:
-    import torch_ops._build_info as build_info
-except ImportError as error:
-    raise ImportError(f"torch_ops is not compiled for this Python. {_HOW_TO_BUILD}") from error
 
-# torch's C++ interface changes between releases, and a mismatch can load and then crash.
-if build_info.torch != str(torch.__version__):
-    raise ImportError(
-        f"torch_ops was compiled for torch {build_info.torch}, but this is torch "
-        f"{torch.__version__}. {_HOW_TO_BUILD}"
+class Library(NamedTuple):
+    path: Path
+    architectures: str  # "" for the CPU alone
+
+
+def _installed() -> Library | None:
+    """The one that came with the package, if it still fits."""
+    try:
+        from torch_ops import _build_info as built
+    except ImportError:
+        return None
+    # torch's C++ interface changes between releases, and a mismatch can load and then crash.
+    if built.torch != str(torch.__version__) or built.cuda not in ("", torch.version.cuda):
+        return None
+    gains_cuda = (
+        not built.cuda
+        and _machine.find_nvcc()
+        and _machine.visible_gpus()
+        and _machine.wanted_architectures()
+    )
+    return (
+        None
+        if gains_cuda
+        else Library(PACKAGE / "libtorch_ops.so", built.architectures.replace(",", ";"))
     )
 
-torch.ops.load_library(PATH)
+
+def _cached() -> Library:
+    # One that another machine left will do, so a compute node needs no compiler.
+    wanted = _machine.wanted_architectures()
+    if _machine.find_nvcc() is not None or not wanted:
+        candidates = [wanted]
+    else:
+        candidates = [wanted, _machine.PORTABLE, ""]
+    for architectures in candidates:
+        if (path := cached_path(architectures)).is_file():
+            return Library(path, architectures)
+    architectures = _machine.buildable_architectures()
+    return Library(compile_into_cache(architectures), architectures)
+
+
+LIBRARY = _installed() or _cached()
+torch.ops.load_library(LIBRARY.path)
+
+
+def library_path() -> Path:
+    """The shared library with all operators. It needs no Python, so a C++ program can link it."""
+    return LIBRARY.path

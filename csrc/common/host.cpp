@@ -49,9 +49,10 @@ void parallel_ranges(int64_t count, int64_t grain,
 
 Launcher::Launcher(c10::Device device) : device_(device), guard_(device) {
 #ifndef TORCH_OPS_WITH_CUDA
-  TORCH_CHECK(!device.is_cuda(), "torch_ops was built without CUDA, but got a tensor on ", device,
-              ". Install the CUDA toolkit that matches torch.version.cuda, put its nvcc on PATH, "
-              "and build torch_ops again");
+  TORCH_CHECK(
+      !device.is_cuda(), "torch_ops was built without CUDA, but got a tensor on ", device,
+      ". Install the CUDA toolkit that matches torch.version.cuda, put its nvcc on PATH, "
+      "leave TORCH_OPS_CUDA unset, and start again: the import then compiles the GPU kernels");
 #endif
   TORCH_CHECK(device.is_cpu() || device.is_cuda(), "torch_ops has no kernels for ", device);
 }

@@ -1,0 +1,101 @@
+"""Libraries that the import compiles, in a folder of the user's own.
+
+A library gets its final name in one step, when it is complete. So a build that is killed leaves
+nothing that could be loaded, and the lock only spares other processes the same work.
+"""
+
+import fcntl
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import torch
+
+PACKAGE = Path(__file__).parent
+# An installed package carries the sources. In a checkout they lie beside it.
+SOURCES = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
+
+
+def cached_path(architectures: str) -> Path:
+    """Where the library of these sources, this torch and these GPUs belongs."""
+    facts = (torch.version.git_version, torch.version.cuda, platform.machine(), architectures)
+    digest = hashlib.sha256(repr(facts).encode())
+    for source in [PACKAGE / "_build.py", *sorted(SOURCES.rglob("*.*"))]:
+        digest.update(source.read_bytes())
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+    name = (
+        f"torch{torch.__version__}-{'cuda' if architectures else 'cpu'}-{digest.hexdigest()[:16]}"
+    )
+    return home / "torch_ops" / name / "libtorch_ops.so"
+
+
+def _say(message: str) -> None:
+    print(f"torch_ops: {message}", file=sys.stderr, flush=True)
+
+
+def _compile(architectures: str, work: Path, log: Path) -> Path:
+    environment = {
+        "MAX_JOBS": str(min(len(os.sched_getaffinity(0)), 16)),
+        **os.environ,
+        # ninja lies beside Python, also in an environment that was never activated.
+        "PATH": os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")]),
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+    }
+    command = [sys.executable, str(PACKAGE / "_build.py"), str(SOURCES), architectures]
+    with (
+        log.open("wb") as kept,
+        subprocess.Popen(
+            command, cwd=work, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ) as build,
+    ):
+        for line in build.stdout or ():
+            kept.write(line)
+            if step := re.match(rb"\[(\d+)/(\d+)\] ", line):
+                _say(f"compiling, {int(step[1])} of {int(step[2])} files")
+    if build.returncode != 0:
+        lines = log.read_text(errors="replace").splitlines()
+        errors = [line[:300] for line in lines if re.search("error|fatal", line, re.IGNORECASE)]
+        raise ImportError(
+            f"torch_ops did not compile against torch {torch.__version__}. It needs torch 2.11 or "
+            f"later and a C++20 compiler. From {log}:\n" + "\n".join(errors[:5] or lines[-5:])
+        )
+    return work / "torch_ops" / "libtorch_ops.so"
+
+
+def compile_into_cache(architectures: str) -> Path:
+    """The library's path. Of several processes that start together, one compiles."""
+    path = cached_path(architectures)
+    if path.is_file():
+        return path
+    folder = path.parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / "lock").open("w")
+    except OSError as error:
+        raise ImportError(
+            f"torch_ops has to compile its library, but cannot write to {folder}. Set "
+            "XDG_CACHE_HOME to a folder that it can write to"
+        ) from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            _say(f"waiting for another process that compiles into {folder}")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if path.is_file():
+            return path
+        for abandoned in folder.glob("work-*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        target = f"the GPU architectures {architectures}" if architectures else "the CPU alone"
+        _say(f"compiling for torch {torch.__version__} and {target}, into {folder}")
+        _say("this takes a few minutes, once")
+        with tempfile.TemporaryDirectory(prefix="work-", dir=folder) as work:
+            _compile(architectures, Path(work), folder / "build.log").replace(path)
+    return path
