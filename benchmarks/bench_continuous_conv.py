@@ -1,6 +1,6 @@
 """Continuous convolution, radius search and the fluid network, beside Open3D."""
 
-import runpy
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -27,22 +27,32 @@ OPEN3D_SEARCH = ((20, True, 0.62), (50, True, 3.67), (100, True, 39.1), (100, Fa
 OPEN3D_NETWORK = ((9.57, 20.7), (109, 276), (927, 2297))
 
 
-def search(points: Tensor) -> torch_ops.Neighbors:
-    return torch_ops.radius_search(points, points, EXTENT / 2, ignore_query_point=True)
+def search(points: Tensor, extent: float = EXTENT) -> torch_ops.Neighbors:
+    return torch_ops.radius_search(points, points, extent / 2, ignore_query_point=True)
 
 
 class Convolution:
-    """The workload of one cell of the table."""
+    """The workload of one cell of a table."""
 
-    def __init__(self, points: Tensor, shape: tuple[int, int, int], dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        points: Tensor,
+        shape: tuple[int, int, int],
+        dtype: torch.dtype,
+        extent: float = EXTENT,
+    ) -> None:
         size, inputs, outputs = shape
         randn = partial(torch.randn, device=points.device, dtype=dtype)
         self.points = points
-        self.neighbors = search(points)
-        self.importance = (1 - self.neighbors.distance / (EXTENT / 2) ** 2) ** 3
+        self.extent = extent
+        self.use(search(points, extent))
         self.features = randn(len(points), inputs, requires_grad=True)
-        self.filters = randn(size, size, size, inputs, outputs, requires_grad=True)
+        self.filters = randn(*[size] * points.size(1), inputs, outputs, requires_grad=True)
         self.grad = randn(len(points), outputs)
+
+    def use(self, neighbors: torch_ops.Neighbors) -> None:
+        self.neighbors = neighbors
+        self.importance = (1 - neighbors.distance.detach() / (self.extent / 2) ** 2) ** 3
 
     def forward(self) -> Tensor:
         return torch_ops.continuous_conv(
@@ -50,14 +60,15 @@ class Convolution:
             self.filters,
             self.points,
             self.points,
-            EXTENT,
+            self.extent,
             self.neighbors,
             neighbors_importance=self.importance,
             coordinate_mapping="ball_to_cube_volume_preserving",
         )
 
     def with_backward(self) -> None:
-        torch.autograd.grad(self.forward(), (self.features, self.filters), self.grad)
+        wanted = [x for x in (self.features, self.filters, self.points) if x.requires_grad]
+        torch.autograd.grad(self.forward(), wanted, self.grad)
 
 
 def compared(ours: float, peer: float) -> tuple[float, float, float]:
@@ -66,7 +77,12 @@ def compared(ours: float, peer: float) -> tuple[float, float, float]:
 
 def convolutions(dtype: torch.dtype) -> None:
     columns = ("forward", "Open3D", "ratio", "with backward", "Open3D", "ratio")
-    print_head(f"Convolution, {dtype}, ms", "filter, channels", "points", *columns)
+    print_head(
+        f"Convolution, {str(dtype).removeprefix('torch.')}, ms",
+        "filter, channels",
+        "points",
+        *columns,
+    )
     for shape, peers in OPEN3D_CONV.items():
         for side, (forward, backward) in zip(SIDES, peers, strict=True):
             work = Convolution(WORKLOADS.fluid_block(side).cuda(), shape, dtype)
@@ -85,15 +101,14 @@ def searches() -> None:
         print_row(f"{side**3:,}", "shuffled" if shuffled else "lattice", *compared(ours, peer))
 
 
-def fluid_network() -> None:
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "fluid.py"))
-    network = example["FluidNetwork"]().cuda()  # the time does not depend on the weights
+def fluid_network(network: torch.nn.Module, layers: str) -> None:
+    network.cuda()  # the time does not depend on the weights
 
     def train(*state: Tensor) -> None:
         torch.autograd.grad(network(*state)[0].square().mean(), list(network.parameters()))
 
     columns = ("step", "Open3D", "ratio", "training step", "Open3D", "ratio")
-    print_head("Fluid network, searches included, ms", "particles", *columns)
+    print_head(f"Fluid network in {layers}, searches included, ms", "particles", *columns)
     for side, (step, training) in zip(SIDES, OPEN3D_NETWORK, strict=True):
         positions, width = WORKLOADS.fluid_block(side) + 0.08, 2 * side * WORKLOADS.SPACING
         state = [x.cuda() for x in (positions, 0 * positions, *WORKLOADS.tank(width, width))]
@@ -125,5 +140,10 @@ if __name__ == "__main__":
         for dtype in (torch.float32, torch.bfloat16):
             convolutions(dtype)
         searches()
-        fluid_network()
+        sys.path.append(str(Path(__file__).parents[1] / "examples"))
+        from fluid import FluidNetwork
+        from fluid_open3d import Open3dNetwork
+
+        fluid_network(FluidNetwork(), "our layers")
+        fluid_network(Open3dNetwork(), "Open3D's layers")
     on_cpu()

@@ -14,6 +14,7 @@ namespace {
 constexpr int kWarps = 2;
 constexpr int kBatch = 2 * kWarp;
 constexpr int kMaxSide = 5;
+constexpr int kMaxLine = 8;
 constexpr int kKeyShift = 16;
 
 template <int kPerLane>
@@ -60,19 +61,23 @@ __device__ int2 ranks_of(const int (&keys)[2], int bits) {
   return {__popc(before[0][0]) + __popc(before[0][1]), __popc(before[1][0]) + __popc(before[1][1])};
 }
 
-// A plane has at most kSide x kSide cells.
-template <int kSide, int kPerLane>
+// A plane has at most kWide x kHigh cells. With kHigh = 1 the filter has one cell along z, and its
+// lines along x take the place of the planes.
+template <int kWide, int kHigh, int kPerLane>
 struct Builder {
   using Lane = Pack<float, kPerLane>;
   static constexpr int kChannels = kPerLane * kWarp;
-  static constexpr int kKeys = (kSide - 1) * (kSide - 1);  // for each pair of planes
+  static constexpr int kKeys = (kWide - 1) * greater(kHigh - 1, 1);  // for each pair of planes
 
   const PatchParams& p;
   Staged<kPerLane>& staged;
 
   __device__ int width() const { return static_cast<int>(p.layout.width); }
   __device__ uint32_t cell_bytes() const { return 4 * width(); }
-  __device__ int plane_pairs() const { return max(p.geometry.size[2] - 1, 1); }
+  __device__ int wide() const { return p.geometry.size[0]; }
+  __device__ int high() const { return kHigh == 1 ? 1 : p.geometry.size[1]; }
+  __device__ int planes() const { return p.geometry.size[kHigh == 1 ? 1 : 2]; }
+  __device__ int plane_pairs() const { return max(planes() - 1, 1); }
 
   // Lanes without an edge or a channel fetch another's: it is never used, or meets a NaN weight.
   __device__ void fetch(const int32_t (&columns)[2], int count, int first_channel) const {
@@ -108,8 +113,9 @@ struct Builder {
     for (int half = 0; half < 2; ++half) {
       if (half * kWarp + lane_id() >= count) continue;
       const Sample<float> sample = sample_of(g, edge_of(g, i, centre, edges[half]));
-      const Span x(sample.t.x, g.size[0]), y(sample.t.y, g.size[1]), z(sample.t.z, g.size[2]);
-      keys[half] = z.first * kKeys + y.first * (kSide - 1) + x.first;
+      const Span x(sample.t.x, wide()), y(sample.t[kHigh == 1 ? 2 : 1], high()),
+          z(sample.t[kHigh == 1 ? 1 : 2], planes());
+      keys[half] = z.first * kKeys + y.first * (kWide - 1) + x.first;
 #pragma unroll
       for (int c = 0; c < 8; ++c) {
         weights[half][c / 4].at[c % 4] =
@@ -129,44 +135,42 @@ struct Builder {
   }
 
   // The usual plane is full and is stored first, which takes no tests.
-  __device__ void store_plane(const Lane (&plane)[kSide][kSide], char* out, bool adds) const {
-    const int* size = p.geometry.size;
+  __device__ void store_plane(const Lane (&plane)[kHigh][kWide], char* out, bool adds) const {
     const auto at = [&](uint32_t cell) {
       return reinterpret_cast<Lane*>(out + uint64_t{cell} * cell_bytes());
     };
-    if (!adds && size[0] == kSide && size[1] == kSide) {
+    if (!adds && wide() == kWide && high() == kHigh) {
 #pragma unroll
-      for (int cell = 0; cell < kSide * kSide; ++cell)
-        *at(cell) = plane[cell / kSide][cell % kSide];
+      for (int cell = 0; cell < kHigh * kWide; ++cell)
+        *at(cell) = plane[cell / kWide][cell % kWide];
       return;
     }
 #pragma unroll
-    for (int y = 0; y < kSide; ++y) {
-      if (y >= size[1]) break;
-      Lane line[kSide] = {};
+    for (int y = 0; y < kHigh; ++y) {
+      if (y >= high()) break;
+      Lane line[kWide] = {};
 #pragma unroll
-      for (int x = 0; x < kSide; ++x) {
-        if (adds && x < size[0]) line[x] = *at(y * size[0] + x);
+      for (int x = 0; x < kWide; ++x) {
+        if (adds && x < wide()) line[x] = *at(y * wide() + x);
       }
 #pragma unroll
-      for (int x = 0; x < kSide; ++x) {
+      for (int x = 0; x < kWide; ++x) {
 #pragma unroll
         for (int c = 0; c < kPerLane; ++c) line[x].at[c] += plane[y][x].at[c];
-        if (x < size[0]) *at(y * size[0] + x) = line[x];
+        if (x < wide()) *at(y * wide() + x) = line[x];
       }
     }
   }
 
   // Sums the batch for one tile of channels. A row's later batches add to what is stored.
   __device__ void sum(float* patch, int first_channel, float start, bool adds) const {
-    const int* size = p.geometry.size;
     const int channel = first_channel + kPerLane * lane_id();
-    Lane sums[2][kSide][kSide] = {};
+    Lane sums[2][kHigh][kWide] = {};
     sums[0][0][0].at[0] = start;
     uint32_t weights_at = shared_address(staged.weights);
     uint32_t tag_at = shared_address(staged.tags);
     uint32_t tag = staged.tags[0];
-    for (int z = 0; z < size[2]; ++z) {
+    for (int z = 0; z < planes(); ++z) {
       if (z < plane_pairs()) {
         const uint32_t features =
             shared_address(staged.features) + lane_id() * sizeof(Lane) - (z * kKeys << kKeyShift);
@@ -184,7 +188,8 @@ struct Builder {
             tag = __float_as_uint(load_shared<1>(tag_at).at[0]);
 #pragma unroll
             for (int c = 0; c < 8; ++c) {
-              Lane& cell = sums[c / 4][key / (kSide - 1) + c / 2 % 2][key % (kSide - 1) + c % 2];
+              if (c / 2 % 2 >= kHigh) continue;
+              Lane& cell = sums[c / 4][key / (kWide - 1) + c / 2 % 2][key % (kWide - 1) + c % 2];
 #pragma unroll
               for (int l = 0; l < kPerLane; ++l)
                 cell.at[l] += weights[c / 4].at[c % 4] * value.at[l];
@@ -193,25 +198,25 @@ struct Builder {
         }
       }
       if (channel < width()) {
-        float* out = patch + int64_t{z * size[1] * size[0]} * width() + channel;
+        float* out = patch + int64_t{z * high() * wide()} * width() + channel;
         store_plane(sums[0], reinterpret_cast<char*>(out), adds);
       }
 #pragma unroll
-      for (int cell = 0; cell < kSide * kSide; ++cell) {
-        sums[0][cell / kSide][cell % kSide] = sums[1][cell / kSide][cell % kSide];
-        sums[1][cell / kSide][cell % kSide] = {};
+      for (int cell = 0; cell < kHigh * kWide; ++cell) {
+        sums[0][cell / kWide][cell % kWide] = sums[1][cell / kWide][cell % kWide];
+        sums[1][cell / kWide][cell % kWide] = {};
       }
     }
   }
 };
 
 // Lane l of a warp reads the splits of the warp's l-th row, so a warp has at most 32 rows.
-template <int kSide, int kPerLane>
+template <int kWide, int kHigh, int kPerLane>
 __global__ void __launch_bounds__(kWarps* kWarp, kPerLane == 1 ? 8 : 6)
     sorted_patches_kernel(const __grid_constant__ PatchParams p) {
   __shared__ Staged<kPerLane> of_warp[kWarps];
   const int warp_id = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
-  const Builder<kSide, kPerLane> builder{p, of_warp[warp_id]};
+  const Builder<kWide, kHigh, kPerLane> builder{p, of_warp[warp_id]};
   const Lists& lists = p.geometry.lists;
   const int64_t warps = int64_t{gridDim.x} * kWarps;
   const int64_t warp = int64_t{blockIdx.x} * kWarps + warp_id;
@@ -261,24 +266,29 @@ __global__ void __launch_bounds__(kWarps* kWarp, kPerLane == 1 ? 8 : 6)
   }
 }
 
-template <int kSide>
+template <int kWide, int kHigh = kWide>
 void run(const CudaContext& context, const PatchParams& p) {
-  const auto kernel =
-      p.layout.width <= kWarp ? sorted_patches_kernel<kSide, 1> : sorted_patches_kernel<kSide, 2>;
+  const auto kernel = p.layout.width <= kWarp ? sorted_patches_kernel<kWide, kHigh, 1>
+                                              : sorted_patches_kernel<kWide, kHigh, 2>;
   const int64_t resident = resident_blocks(context, kernel, kWarps * kWarp, 0);
   const int64_t waves = ceil_div(p.chunk.size, resident * kWarps * kWarp);
   launch(context, kernel,
          {lesser(ceil_div(p.chunk.size, kWarps), waves * resident), kWarps * kWarp}, p);
 }
 
+bool is_flat(const Geometry& g) {
+  return g.size[2] == 1 && g.size[0] <= kMaxLine;
+}
+
 }  // namespace
 
 bool takes_sorted_patches(const PatchParams& p) {
-  return max(p.geometry.size[0], p.geometry.size[1]) <= kMaxSide && p.layout.width <= 1 << 24 &&
-         p.geometry.lists.columns > 0;
+  return (is_flat(p.geometry) || max(p.geometry.size[0], p.geometry.size[1]) <= kMaxSide) &&
+         p.layout.width <= 1 << 24 && p.geometry.lists.columns > 0;
 }
 
 void build_sorted_patches(const CudaContext& context, const PatchParams& p) {
+  if (is_flat(p.geometry)) return run<kMaxLine, 1>(context, p);
   const int side = max(p.geometry.size[0], p.geometry.size[1]);
   side <= 3 ? run<3>(context, p) : side == 4 ? run<4>(context, p) : run<kMaxSide>(context, p);
 }
