@@ -6,11 +6,27 @@ import torch
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
-def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("cuda"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+def pytest_addoption(parser):
+    parser.addoption(
+        "--stress",
+        type=int,
+        default=1,
+        metavar="N",
+        help="N times the random cases, and the long tests",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if mark := metafunc.definition.get_closest_marker("seeds"):
+        metafunc.parametrize("seed", range(mark.args[0] * metafunc.config.getoption("stress")))
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("long") and config.getoption("stress") == 1:
+            item.add_marker(pytest.mark.skip(reason="needs --stress"))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

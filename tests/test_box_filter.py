@@ -20,7 +20,7 @@ def test_an_even_window_reaches_further_left(device):
     assert box_filter(row, [1, 2]).tolist() == [[1, 2, 5]]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.seeds(60)
 def test_random_windows(seed, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)

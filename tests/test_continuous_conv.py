@@ -202,7 +202,7 @@ def test_bfloat16_with_few_outputs(channels, device):
     assert_matches(ours(**arguments), references.continuous_conv(**arguments))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.seeds(40)
 def test_random_problems(seed, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)

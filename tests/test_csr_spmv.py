@@ -73,7 +73,7 @@ def test_widths_of_x(k, dtype, device):
     )
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.seeds(40)
 def test_random_matrices(seed, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -132,7 +132,7 @@ def test_entries_in_no_row(crow, function, device):
 
 
 @pytest.mark.parametrize("trailing", [(), (4,)], ids=str)
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.seeds(20)
 def test_random_damage_is_found(seed, trailing, device):
     rng = random.Random(seed)
     crow, col, columns = scattered([rng.choice([0, 1, 9, 700]) for _ in range(200)], 50)

@@ -70,7 +70,7 @@ def test_every_pair_of_types(pixels, shape, device):
         assert_table(image, dtype, pad=True, squared=True)
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.seeds(80)
 def test_random_crops(seed, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)

@@ -45,7 +45,7 @@ def random_cloud(rng, size, dtype):
     return rng.choice([points, (points * 4).round() / 4, points**7]).to(dtype)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.seeds(60)
 def test_random_searches(seed, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)

@@ -78,7 +78,7 @@ def test_long_rows(rows, device):
     assert (product(device, a, a, a_scale=0.5, b_zero_point=127) == 2**17 * 64 * 255).all()
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.seeds(60)
 def test_random_integer_products(seed, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -144,7 +144,7 @@ def test_scaled_outputs(dtype, shape, device):
     torch.testing.assert_close(out, expected.to(dtype or torch.float32), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.seeds(40)
 def test_random_groups(seed, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -222,7 +222,7 @@ def test_bad_options(message, options):
         quantized_inner_product(random_bytes(3, 8), random_bytes(3, 8), **options)
 
 
-@pytest.mark.parametrize("seed", range(50))
+@pytest.mark.seeds(50)
 def test_random_nearest_codes(seed, device):
     """Short or sparse codes are full of ties."""
     rng = random.Random(seed)

@@ -25,7 +25,7 @@ def assert_same_lists(actual, expected):
         torch.testing.assert_close(ours.double(), theirs.double(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.seeds(24)
 def test_random_periodic_search(seed, device):
     """Multiples of 1/64 are exact in float32, so ties and points on the radius are common."""
     rng = random.Random(seed)

@@ -1,14 +1,25 @@
-"""Saved models hold operator schemas, so a schema may only gain arguments that have defaults."""
+"""What users have saved must open in every later release. Never write the files in stored/ again.
+
+Format version 1:
+  layers.pt  for each name in layers.py, a state dict, inputs and the output
+  model.pt   the scripted model of examples/deploy.py
+  model_run.pt  inputs for it, its output, and the gradients of that output's sum of squares
+"""
 
 from pathlib import Path
 
+import pytest
 import torch
+from layers import LAYERS
+from references import assert_matches
 
-import torch_ops  # noqa: F401
+TESTS = Path(__file__).parent
+VERSION_1 = TESTS / "stored" / "1"
 
 
 def test_every_recorded_schema_still_works():
-    lines = Path(__file__).with_name("schemas.txt").read_text().splitlines()
+    """Saved models hold schemas, so one may only gain arguments that have defaults."""
+    lines = (TESTS / "schemas.txt").read_text().splitlines()
     recorded = {schema.name: schema for schema in map(torch._C.parse_schema, lines)}
     current = {
         s.name: s for s in torch._C._jit_get_all_schemas() if s.name.startswith("torch_ops::")
@@ -16,3 +27,23 @@ def test_every_recorded_schema_still_works():
     assert current.keys() == recorded.keys()
     for name, schema in current.items():
         assert schema.is_backward_compatible_with(recorded[name]), name
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_state_dict(name, device):
+    state, inputs, expected = torch.load(VERSION_1 / "layers.pt", map_location=device)[name]
+    layer = LAYERS[name][0]().to(device)
+    layer.load_state_dict(state, strict=True)
+    assert_matches(layer(*inputs), expected, 1e-5)
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.jit, "load"), reason="this torch loads TorchScript in C++ only"
+)
+def test_scripted_model(device):
+    model = torch.jit.load(VERSION_1 / "model.pt", map_location=device)
+    inputs, expected = torch.load(VERSION_1 / "model_run.pt", map_location=device)
+    out = model(*inputs)
+    grads = torch.autograd.grad(out.square().sum(), list(model.parameters()))
+    for actual, right in zip((out, *grads), expected, strict=True):
+        assert_matches(actual, right)

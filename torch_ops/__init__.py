@@ -1,6 +1,6 @@
 """Fast CPU and CUDA operators for PyTorch."""
 
-from torch_ops._library import library_path  # isort: skip (it loads what the others use)
+from torch_ops._library import include_path, library_path  # isort: skip (the others need it)
 
 from torch_ops import nn
 from torch_ops.continuous_conv import continuous_conv, continuous_conv_transpose
@@ -40,6 +40,7 @@ __all__ = [
     "csr_spmv",
     "dequantize",
     "hamming_topk",
+    "include_path",
     "integral_image",
     "invert_neighbors",
     "knn_search",

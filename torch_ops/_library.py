@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from torch_ops import _machine
-from torch_ops._cache import PACKAGE, cached_path, compile_into_cache
+from torch_ops._cache import PACKAGE, SOURCES, cached_path, compile_into_cache
 
 
 class Library(NamedTuple):
@@ -57,3 +57,8 @@ torch.ops.load_library(LIBRARY.path)
 def library_path() -> Path:
     """The shared library with all operators. It needs no Python, so a C++ program can link it."""
     return LIBRARY.path
+
+
+def include_path() -> Path:
+    """The folder of `torch_ops.h`, for such a program."""
+    return SOURCES

@@ -32,6 +32,8 @@ void check_type(const char* name, at::ScalarType type, c10::ArrayRef<at::ScalarT
 }
 
 void check_dtype(Arg arg, c10::ArrayRef<at::ScalarType> allowed) {
+  TORCH_CHECK(arg.tensor.layout() == at::kStrided, arg.name, " must be a dense tensor, got layout ",
+              arg.tensor.layout());
   const at::ScalarType type = arg.tensor.scalar_type();
   TORCH_CHECK(std::find(allowed.begin(), allowed.end(), type) != allowed.end(), arg.name,
               " must have dtype ", join(allowed, " or ", python_name), ", got ", python_name(type));
