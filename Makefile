@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export MAX_JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: build demo test lint benchmark sanitize clean
+.PHONY: build demo test lint benchmark sanitize stress clean
 
 build: .venv/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -23,6 +23,10 @@ benchmark: build
 
 sanitize: build
 	bash tests/sanitize
+
+stress: build
+	$(BIN)/python -m pytest --stress 20 -k 'random or malformed or stress'
+	bash tests/sanitize_cpu --stress 5
 
 clean:
 	rm -rf build torch_ops/*.so

@@ -150,7 +150,7 @@ def test_raises_and_lives_on(name, device):
     for op, arguments in calls[:4]:
 
         def call(op=op, arguments=arguments, **changes):
-            own = {**copied(arguments), **changes}
+            own = copied(arguments | changes)
             out = op(*own.values())
             return as_tuple(own.get("y", ()) if out is None else out)
 

@@ -13,6 +13,16 @@ struct Indices {
   TORCH_OPS_HD int64_t operator[](int64_t i) const {
     return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
   }
+
+  // The same in two steps. Widening waits for the load, which a GPU kernel may want to put off.
+  using Raw = Pack<uint32_t, 2>;
+  TORCH_OPS_HD Raw load(int64_t i) const {
+    return wide ? bit_cast<Raw>(static_cast<const int64_t*>(data)[i])
+                : Raw{static_cast<const uint32_t*>(data)[i], 0};
+  }
+  TORCH_OPS_HD int64_t widened(Raw raw) const {
+    return wide ? bit_cast<int64_t>(raw) : static_cast<int32_t>(raw.at[0]);
+  }
 };
 
 // The entries [begin, end) of one row. A row with broken splits is empty and not valid.
@@ -30,9 +40,8 @@ struct RowSplits {
   int64_t rows = 0;
   int64_t entries = 0;
 
-  TORCH_OPS_HD Row row(int64_t i) const {
-    const int64_t begin = splits[i];
-    const int64_t end = splits[i + 1];
+  TORCH_OPS_HD Row row(int64_t i) const { return checked_row(i, splits[i], splits[i + 1]); }
+  TORCH_OPS_HD Row checked_row(int64_t i, int64_t begin, int64_t end) const {
     const bool valid = 0 <= begin && begin <= end && end <= entries && (i > 0 || begin == 0) &&
                        (i + 1 < rows || end == entries);
     return valid ? Row{begin, end, true} : Row{0, 0, false};
@@ -58,9 +67,9 @@ struct Lists : RowSplits {
   int64_t columns = 0;
 
   // The column of an edge, or -1 if it is out of range.
-  TORCH_OPS_HD int32_t column(int64_t edge) const { return checked(index[edge]); }
-  TORCH_OPS_HD int32_t checked(int64_t j) const {
-    return 0 <= j && j < columns ? static_cast<int32_t>(j) : -1;
+  TORCH_OPS_HD int64_t column(int64_t edge) const {
+    const int64_t j = index[edge];
+    return 0 <= j && j < columns ? j : -1;
   }
 };
 

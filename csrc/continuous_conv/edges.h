@@ -16,7 +16,13 @@ struct Edge {
   // or a negative period
 };
 
-// What an edge takes from memory. A kernel can fetch several before it waits for the first.
+// An edge is read in two rounds of loads. A kernel can start those of several edges, or of later
+// ones, before it waits for any. The default is no edge.
+struct Link {
+  Indices::Raw column{~0U, ~0U};
+  int64_t weight_at = 0;
+};
+
 template <class T>
 struct RawEdge {
   T position[3];
@@ -24,16 +30,21 @@ struct RawEdge {
   int32_t column;  // -1 for a bad index
 };
 
-// Edge k, whose column j has been read and checked.
+TORCH_OPS_HD inline Link fetch_link(const Geometry& g, int64_t k) {
+  return {g.lists.index.load(k), g.weight_order != nullptr ? g.weight_order[k] : k};
+}
+
 template <class T>
-TORCH_OPS_HD RawEdge<T> fetch_edge(const Geometry& g, int64_t k, int32_t j) {
-  RawEdge<T> raw{{}, 1, j};
-  if (j < 0) return raw;
-  for (int a = 0; a < 3; ++a)
-    raw.position[a] = static_cast<const T*>(g.column_positions)[3 * int64_t{j} + a];
-  if (g.weights != nullptr)
-    raw.weight =
-        static_cast<const T*>(g.weights)[g.weight_order != nullptr ? g.weight_order[k] : k];
+TORCH_OPS_HD RawEdge<T> fetch_edge(const Geometry& g, const Link& link) {
+  const auto [low, high] = link.column.at;
+  const bool exists = high == 0 && low < static_cast<uint32_t>(g.lists.columns);
+  RawEdge<T> raw{{}, 1, exists ? static_cast<int32_t>(low) : -1};
+  if (raw.column >= 0 && g.weights != nullptr)
+    raw.weight = static_cast<const T*>(g.weights)[link.weight_at];
+  const T* position = static_cast<const T*>(g.column_positions);
+  for (int a = 0; a < 3; ++a) {
+    if (raw.column >= 0) raw.position[a] = position[3 * int64_t{raw.column} + a];
+  }
   return raw;
 }
 
@@ -81,7 +92,7 @@ TORCH_OPS_HD Edge<T> edge_of(const Geometry& g, int64_t i, const Vector<T>& cent
 
 template <class T>
 TORCH_OPS_HD Edge<T> read_edge(const Geometry& g, int64_t i, int64_t k) {
-  return edge_of(g, i, row_position<T>(g, i), fetch_edge<T>(g, k, g.lists.column(k)));
+  return edge_of(g, i, row_position<T>(g, i), fetch_edge<T>(g, fetch_link(g, k)));
 }
 
 // One axis of the filter. Its grid coordinate t has the cell centres at 0 to size - 1, and all
@@ -94,15 +105,15 @@ struct GridAxis {
   T high;
   bool nearest;
 
-  TORCH_OPS_HD GridAxis(const Geometry& g, int axis) {
-    const T size = static_cast<T>(g.size[axis]);
-    const T border = g.interpolation == Interpolation::LinearBorder ? 1 : 0;
-    const T offset = g.offset != nullptr ? static_cast<const T*>(g.offset)[axis] : 0;
-    scale = (g.align_corners ? size - 1 : size) / 2;
-    shift = std::isfinite(offset) ? (size - 1) / 2 + offset : poison<T>();
-    low = -border;
-    high = size - 1 + border;
-    nearest = g.interpolation == Interpolation::Nearest;
+  TORCH_OPS_HD GridAxis(const Geometry& g, int axis)
+      : scale(g.axes[axis].scale),
+        shift(g.axes[axis].centre),
+        low(g.axes[axis].low),
+        high(g.axes[axis].high),
+        nearest(g.interpolation == Interpolation::Nearest) {
+    if (g.offset == nullptr) return;
+    const T offset = static_cast<const T*>(g.offset)[axis];
+    shift += offset + 0 * offset;
   }
 
   // From a coordinate in the cube.
@@ -110,6 +121,12 @@ struct GridAxis {
 
   // Never NaN. Halves round up, which for these non-negative numbers is away from zero.
   TORCH_OPS_HD T settled(T t) const {
+#ifdef __CUDA_ARCH__
+    if constexpr (std::is_same_v<T, float>) {
+      const float clamped = fminf(fmaxf(t, low), high);
+      return nearest ? floorf(__fadd_rd(clamped, 0.5F)) : clamped;
+    }
+#endif
     const T inside = t > low ? lesser(t, high) : low;
     const T whole = static_cast<T>(static_cast<int>(inside));
     return !nearest ? inside : inside - whole < T(0.5) ? whole : whole + 1;
@@ -134,8 +151,7 @@ struct FilterGrid {
 
   // A weight of NaN is put on the first cell, where no interpolation can drop it.
   TORCH_OPS_HD Sample<T> place(const Vector<T>& m, T weight) const {
-    const T shifts = x.shift + y.shift + z.shift;
-    const bool good = !(is_nan(weight) | is_nan(shifts));
+    const bool good = !is_nan(weight + (x.shift + y.shift + z.shift));
     return {{good ? x.settled(x.at(m.x)) : 0, good ? y.settled(y.at(m.y)) : 0,
              good ? z.settled(z.at(m.z)) : 0},
             good ? weight : poison<T>()};

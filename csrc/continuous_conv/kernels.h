@@ -36,6 +36,11 @@ struct Geometry {
   Window window;
   bool align_corners;
 
+  // What GridAxis takes from the fields above. These small halves are exact in float.
+  struct {
+    float scale, centre, low, high;
+  } axes[3];
+
   TORCH_OPS_HD int cells() const { return size[0] * size[1] * size[2]; }
 };
 

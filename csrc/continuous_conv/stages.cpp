@@ -52,7 +52,13 @@ struct OwnedGeometry {
             .mapping = options.mapping,
             .interpolation = options.interpolation,
             .window = options.window,
-            .align_corners = c.align_corners};
+            .align_corners = c.align_corners,
+            .axes = {}};
+    const float border = options.interpolation == Interpolation::LinearBorder ? 1 : 0;
+    for (int a = 0; a < 3; ++a) {
+      const auto last = static_cast<float>(view.size[a] - 1);
+      view.axes[a] = {(c.align_corners ? last : last + 1) / 2, last / 2, -border, last + border};
+    }
   }
 
   // From here on the view has the edges by input point.

@@ -54,6 +54,10 @@ Tree build_tree(const CudaContext&, const SearchParams&);
 void count_neighbors(const CpuContext&, const SearchParams&, const Tree&, int64_t* counts);
 void count_neighbors(const CudaContext&, const SearchParams&, const Tree&, int64_t* counts);
 
+// Turns the counts in the first `rows` entries into rows + 1 splits.
+void sum_counts(const CpuContext&, int64_t* counts, int64_t rows);
+void sum_counts(const CudaContext&, int64_t* counts, int64_t rows);
+
 // Rows in the tree's order.
 void list_within(const CpuContext&, const SearchParams&, const Tree&, const SearchResult&);
 void list_within(const CudaContext&, const SearchParams&, const Tree&, const SearchResult&);

@@ -1,8 +1,7 @@
 #include "neighbors/ops.h"
 
-#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
+
 #include <unistd.h>
 
 #include "common/checks.h"
@@ -76,10 +75,15 @@ Clouds clouds_of(const char* name, const Tensor& positions, const OptionalTensor
           row_splits->numel() - 1};
 }
 
-// Waits for the device once, raises on bad input, and returns the number of edges.
-int64_t read_status(const Search& s, const Tensor& faults, const Tensor& row_splits) {
-  const Tensor status = at::cat({faults, row_splits.slice(0, -1)}).cpu();
-  const int64_t* values = status.const_data_ptr<int64_t>();
+// The number of edges and the faults lie side by side, so the host waits and copies once.
+struct Status {
+  int64_t edges;
+  std::array<int64_t, 4> faults;
+};
+
+// Raises on bad input, and returns the number of edges.
+int64_t checked_edges(const Search& s, const Status& status) {
+  const auto& values = status.faults;
   const auto check_finite = [](const char* name, const Tensor& positions, int64_t row) {
     if (row == kNoFault) return;
     const auto at = [&](int axis) { return positions[row][axis].item<double>(); };
@@ -97,7 +101,7 @@ int64_t read_status(const Search& s, const Tensor& faults, const Tensor& row_spl
     TORCH_CHECK(false, "radius must be less than half the period, ",
                 period.index({period.gt(0)}).min().item<double>(), ", got ", radius);
   }
-  return values[4];
+  return status.edges;
 }
 
 std::pair<Tensor, Tensor> new_edges(int64_t edges, const Tensor& points) {
@@ -135,7 +139,10 @@ ThreeTensors run_search(const Search& s, Metric metric) {
               "the size of this search's result depends on the data, so it cannot be captured in a "
               "CUDA graph: search outside the graph");
 
-  const Tensor faults = new_faults(4, s.points.device());
+  const int64_t rows = s.queries.size(0);
+  const Tensor row_splits =
+      new_faults(rows + int64_t{sizeof(Status) / sizeof(int64_t)}, s.points.device());
+  auto* splits = row_splits.data_ptr<int64_t>();
   SearchParams params{.dtype = dtype_of(s.points),
                       .metric = metric,
                       .ignore_query_point = s.ignore_query_point,
@@ -146,7 +153,7 @@ ThreeTensors run_search(const Search& s, Metric metric) {
                       .radii = nullptr,
                       .radii_stride = 0,
                       .period = data_or_null(s.period),
-                      .faults = faults.data_ptr<int64_t>()};
+                      .faults = splits + rows + 1};
   Tensor radii;
   if (s.radius && is_number(*s.radius)) {
     params.radius = s.radius->item<double>();
@@ -157,24 +164,25 @@ ThreeTensors run_search(const Search& s, Metric metric) {
     params.radii_stride = radii.numel() > 1 ? 1 : 0;
   }
 
-  const Tensor row_splits = at::zeros({s.queries.size(0) + 1}, faults.options());
   Tensor index;
   Tensor distance;
   launcher([&](const auto& context) {
     const Tree tree = build_tree(context, params);
-    count_neighbors(context, counting_params(params), tree, row_splits.data_ptr<int64_t>() + 1);
-    row_splits.cumsum_(0);
+    count_neighbors(context, counting_params(params), tree, splits);
+    sum_counts(context, splits, rows);
     const int64_t edges =
-        launcher.can_wait() ? read_status(s, faults, row_splits) : params.k * params.queries.size;
+        launcher.can_wait()
+            ? checked_edges(s, fetch(context, reinterpret_cast<const Status*>(splits + rows)))
+            : params.k * params.queries.size;
     std::tie(index, distance) = new_edges(edges, s.points);
-    const SearchResult result{row_splits.const_data_ptr<int64_t>(), index.data_ptr<int32_t>(),
-                              distance.data_ptr()};
+    const SearchResult result{splits, index.data_ptr<int32_t>(), distance.data_ptr()};
     if (s.radius) {
       list_within(context, params, tree, result);
     } else {
       list_nearest(context, params, tree, result);
     }
   });
+  row_splits.resize_({rows + 1});
   own_lists(index, row_splits);
   return {distance, index, row_splits};
 }

@@ -153,7 +153,9 @@ struct LoadPoints {
   int64_t* fault;
   const void* period;
 
-  TORCH_OPS_HD void operator()(int64_t i) const {
+  TORCH_OPS_HD void operator()(int64_t i) const { out[i] = read(i); }
+
+  TORCH_OPS_HD Point<T> read(int64_t i) const {
     Point<T> point{.at = {}, .index = static_cast<int32_t>(i), .cloud = 0};
     for (int a = 0; a < 3; ++a) {
       T x = static_cast<const T*>(from.positions)[3 * i + a];
@@ -167,7 +169,7 @@ struct LoadPoints {
     if (from.splits.data != nullptr) {
       point.cloud = static_cast<int32_t>(RowSplits{from.splits, from.clouds, from.size}.row_of(i));
     }
-    out[i] = point;
+    return point;
   }
 };
 

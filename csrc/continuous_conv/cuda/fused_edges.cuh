@@ -5,9 +5,6 @@
 // steps of 16 edges, and each lane multiplies out the ones that mma.sync wants from it.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "continuous_conv/cuda/bfloat16.cuh"
 #include "continuous_conv/edges.h"
 
@@ -22,8 +19,9 @@ constexpr int kPlanes = 4;
 constexpr int kCells = 16;
 constexpr int kChannels = 32;
 
-// A step holds its 16 columns, then 16 factors for each x, each y and each z. Those of z include
-// the edge's weight and are bfloat16; the others are float16, which rounds less.
+// A step holds where the features of its 16 edges start, in quads of channels, then 16 factors for
+// each x, each y and each z. Those of z include the edge's weight and are bfloat16; the others are
+// float16, which rounds less.
 constexpr int kColumnsBytes = 4 * kStep;
 constexpr int kLineBytes = 2 * kStep;
 
@@ -42,12 +40,13 @@ struct Edges {
 
 using Steps = uint4[kWarpRows][kRowBytes / sizeof(uint4)];
 
-// The halves of the warp take its two rows. All loads of a kind are issued before any is used.
+// The halves of the warp take its two rows. A point has `quads` of features. All loads of a kind
+// are issued before any is used.
 template <int kCount>
 __device__ void map_steps(const Geometry& g, const Edges& own, const Vector<float>& centre,
-                          int first, int steps, char* out) {
+                          uint32_t quads, int first, int steps, char* out) {
   const int slot = lane_id() % kStep;
-  int64_t columns[kCount];
+  Link links[kCount];
   RawEdge<float> raw[kCount];
   // Spare slots repeat the last edge's column, with no weight.
   const auto edge = [&](int s) {
@@ -55,16 +54,15 @@ __device__ void map_steps(const Geometry& g, const Edges& own, const Vector<floa
   };
 #pragma unroll
   for (int s = 0; s < kCount; ++s)
-    columns[s] = first + s < own.steps() ? g.lists.index[edge(s)] : -1;
+    links[s] = first + s < own.steps() ? fetch_link(g, edge(s)) : Link{};
 #pragma unroll
-  for (int s = 0; s < kCount; ++s)
-    raw[s] = fetch_edge<float>(g, edge(s), g.lists.checked(columns[s]));
+  for (int s = 0; s < kCount; ++s) raw[s] = fetch_edge<float>(g, links[s]);
 #pragma unroll
   for (int s = 0; s < kCount; ++s) {
     if (first + s >= steps) break;
     char* step = out + (first + s) * step_bytes(g);
     const Sample<float> sample = sample_of(g, edge_of(g, own.row, centre, raw[s]));
-    reinterpret_cast<int32_t*>(step)[slot] = max(raw[s].column, 0);
+    reinterpret_cast<uint32_t*>(step)[slot] = max(raw[s].column, 0) * quads;
     if ((first + s) * kStep + slot >= own.size) continue;
     char* line = step + kColumnsBytes + 2 * slot;
 #pragma unroll
@@ -82,7 +80,7 @@ __device__ void map_steps(const Geometry& g, const Edges& own, const Vector<floa
   }
 }
 
-__device__ inline void map_edges(const Geometry& g, const Edges& own, Steps& out) {
+__device__ inline void map_edges(const Geometry& g, const Edges& own, uint32_t quads, Steps& out) {
   constexpr int kTogether = 4;
   uint4* row = out[lane_id() / kStep];
   const int steps = max(own.steps(), __shfl_xor_sync(kAllLanes, own.steps(), kStep));
@@ -90,7 +88,7 @@ __device__ inline void map_edges(const Geometry& g, const Edges& own, Steps& out
   for (int at = lane_id() % kStep; at < steps * step_bytes(g) / 16; at += kStep) row[at] = {};
   __syncwarp();
   for (int first = 0; first < steps; first += kTogether)
-    map_steps<kTogether>(g, own, centre, first, steps, reinterpret_cast<char*>(row));
+    map_steps<kTogether>(g, own, centre, quads, first, steps, reinterpret_cast<char*>(row));
   __syncwarp();
 }
 
@@ -98,68 +96,84 @@ __device__ inline void map_edges(const Geometry& g, const Edges& own, Steps& out
 // weights for cells `group` and `group + 8` of each plane, and their channels 4 group to
 // 4 group + 3, which are column `group` of four blocks. It so receives channels 8 member to
 // 8 member + 7. Cells and channels past the end repeat the last, and meet zeros in the filter.
+template <bool kAllPlanes>
 struct Slice {
-  const char* features;  // at the lane's channels
-  uint32_t feature_bytes;
-  int x_at[2], y_at[2], z_at;  // within a step
-  int planes;
+  static constexpr int kAhead = 2;  // steps whose features are on their way
+  using Sums = float[kPlanes][4][4];
 
-  __device__ void sum(const char* step, int bytes, const Edges& edges,
-                      float (&sums)[kPlanes][4][4]) const {
-    constexpr int kAhead = 3;
-    const char* own = step + lane_id() % 4 * 8;
-    const char* columns = step + lane_id() % 4 * 16;
-    for (int left = edges.size; left > 0; left -= kAhead * kStep) {
-      uint2 values[kAhead][4];
+  const uint2* features;  // at the lane's channels
+
+  int step_bytes;
+  int x_at[2], y_at[2], z_at;  // of the lane's factors within a step
+  int planes;
+  uint2 values[kAhead][4];
+
+  __device__ void fetch(int s, const char* steps, int count) {
+    for (int e = 0; e < 4; ++e) values[s][e] = {};
+    if (s >= count) return;
+    const auto four =
+        reinterpret_cast<const Pack<uint32_t, 4>*>(steps + s * step_bytes)[lane_id() % 4];
 #pragma unroll
-      for (int s = 0; s < kAhead; ++s) {
-        const auto four = *reinterpret_cast<const Pack<uint32_t, 4>*>(columns);
-#pragma unroll
-        for (int e = 0; e < 4; ++e)
-          values[s][e] = __ldg(
-              reinterpret_cast<const uint2*>(features + uint64_t{four.at[e]} * feature_bytes));
-        columns += left > (s + 1) * kStep ? bytes : 0;
-      }
-      __syncwarp();  // keeps the loads ahead
-#pragma unroll
-      for (int s = 0; s < kAhead; ++s) {
-        if (s * kStep >= left) break;
-        add_step(own, values[s], sums);
-        own += bytes;
-      }
-    }
+    for (int e = 0; e < 4; ++e) values[s][e] = __ldg(features + four.at[e]);
   }
 
-  __device__ void add_step(const char* step, const uint2 (&values)[4],
-                           float (&sums)[kPlanes][4][4]) const {
-#if __CUDA_ARCH__ >= 800
-    uint32_t b[4][2];
+  __device__ void start(const char* steps, int count) {
 #pragma unroll
-    for (int at = 0; at < 8; ++at) {
-      const uint2* pair = values + at % 2 * 2;
-      b[at / 2][at % 2] =
-          __byte_perm(at < 4 ? pair[0].x : pair[0].y, at < 4 ? pair[1].x : pair[1].y,
-                      at / 2 % 2 == 0 ? 0x5410 : 0x7632);
-    }
-    __nv_bfloat162 in_plane[4];
+    for (int s = 0; s < kAhead; ++s) fetch(s, steps, count);
+  }
+
+  // Sums a row that has been started, and starts the next.
+  __device__ void sum(const char* steps, int count, const char* next, int next_count, Sums& sums) {
+    do {
+      // All loads share one counter. Taking every value now keeps a step from waiting for the fetch
+      // that follows the step before.
+      uint32_t b[kAhead][4][2];
+#pragma unroll
+      for (int at = 0; at < kAhead * 8; ++at) {
+        const uint2* pair = values[at / 8] + at % 2 * 2;
+        const int n = at / 2 % 4;
+        asm volatile("prmt.b32 %0, %1, %2, %3;"
+                     : "=r"(b[at / 8][n][at % 2])
+                     : "r"(n < 2 ? pair[0].x : pair[0].y), "r"(n < 2 ? pair[1].x : pair[1].y),
+                       "r"(n % 2 == 0 ? 0x5410 : 0x7632));
+      }
+      const bool goes_on = count > kAhead;
+#pragma unroll
+      for (int s = 0; s < kAhead; ++s) {
+        if (s < count) add_step(steps + s * step_bytes, b[s], sums);
+        fetch(s, goes_on ? steps + kAhead * step_bytes : next,
+              goes_on ? count - kAhead : next_count);
+      }
+      steps += kAhead * step_bytes;
+      count -= kAhead;
+    } while (count > 0);
+  }
+
+  __device__ void add_step(const char* step, const uint32_t (&b)[4][2], Sums& sums) const {
+#if __CUDA_ARCH__ >= 900
+    const auto factors = [&](int at) {
+      return *reinterpret_cast<const Pack<uint32_t, 2>*>(step + at);
+    };
+    uint32_t in_plane[4];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const auto x = *reinterpret_cast<const Pack<__half2, 2>*>(step + x_at[side]);
-      const auto y = *reinterpret_cast<const Pack<__half2, 2>*>(step + y_at[side]);
+      const auto x = factors(x_at[side]), y = factors(y_at[side]);
 #pragma unroll
-      for (int pair = 0; pair < 2; ++pair)
-        in_plane[2 * pair + side] =
-            __float22bfloat162_rn(__half22float2(__hmul2(x.at[pair], y.at[pair])));
+      for (int pair = 0; pair < 2; ++pair) {
+        uint32_t both;
+        asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(both) : "r"(x.at[pair]), "r"(y.at[pair]));
+        const auto halves = bit_cast<Pack<Half, 2>>(both);
+        in_plane[2 * pair + side] = pack(widen(halves.at[0]), widen(halves.at[1]));
+      }
     }
 #pragma unroll
     for (int plane = 0; plane < kPlanes; ++plane) {
-      if (plane >= planes) break;
-      const auto z =
-          *reinterpret_cast<const Pack<__nv_bfloat162, 2>*>(step + z_at + plane * kLineBytes);
+      if (!kAllPlanes && plane >= planes) break;
+      const auto z = factors(z_at + plane * kLineBytes);
       Fragment a;
 #pragma unroll
       for (int at = 0; at < 4; ++at)
-        a.at[at] = bit_cast<uint32_t>(__hmul2(in_plane[at], z.at[at / 2]));
+        asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(a.at[at]) : "r"(in_plane[at]), "r"(z.at[at / 2]));
 #pragma unroll
       for (int n = 0; n < 4; ++n) mma(sums[plane][n], a, b[n]);
     }

@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kSide, 8)
   if (!row.valid) sums.at[0][0][0] = poison<float>();
   for (int64_t first = row.begin; first < row.end; first += kSide) {
     const int64_t k = first + threadIdx.x;
-    const int32_t column = k < row.end ? g.lists.column(k) : -1;
+    const auto column = static_cast<int32_t>(k < row.end ? g.lists.column(k) : -1);
     fetch_features(p, column, first_channel, features);
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) weights.at(threadIdx.x, chunk) = {};

@@ -40,13 +40,14 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     Quad features[kQuads] = {};
     Sample<float> sample{};
     if (lane_id() < count) {
-      const int32_t j = g.lists.column(first + lane_id());
+      const auto raw = fetch_edge<float>(g, fetch_link(g, first + lane_id()));
+      const int32_t j = raw.column;
 #pragma unroll
       for (int q = 0; q < kQuads; ++q) {
         if (j >= 0)
           features[q] = static_cast<const Quad*>(p.features.data)[int64_t{j} * kQuads + q];
       }
-      sample = sample_of(g, edge_of(g, i, centre, fetch_edge<float>(g, first + lane_id(), j)));
+      sample = sample_of(g, edge_of(g, i, centre, raw));
     }
 #pragma unroll
     for (int q = 0; q < kQuads; ++q) {

@@ -61,6 +61,59 @@ __device__ int2 ranks_of(const int (&keys)[2], int bits) {
   return {__popc(before[0][0]) + __popc(before[0][1]), __popc(before[1][0]) + __popc(before[1][1])};
 }
 
+// Up to 64 edges of one row, two for each lane.
+struct Batch {
+  int turn;  // which of the warp's rows
+  int count;
+  int32_t row;
+  Vector<float> centre;
+  RawEdge<float> edges[2];
+};
+
+// Hands a warp its batches. A warp has no other work while it waits, so both rounds of an edge's
+// loads start a batch ahead of their use. Lane l holds the warp's l-th row, so there are at
+// most 32.
+class Feed {
+ public:
+  __device__ Feed(const Geometry& g, int32_t row, Row edges)
+      : g_(g), row_(row), edges_(edges), first_(__shfl_sync(kAllLanes, edges.begin, 0)) {
+    fetch_links();
+  }
+
+  __device__ Batch next() {
+    const int32_t row = __shfl_sync(kAllLanes, row_, turn_);
+    const Batch batch{turn_,
+                      count_,
+                      row,
+                      row_position<float>(g_, row),
+                      {fetch_edge<float>(g_, links_[0]), fetch_edge<float>(g_, links_[1])}};
+    first_ += kBatch;
+    if (first_ >= __shfl_sync(kAllLanes, edges_.end, turn_))
+      first_ = __shfl_sync(kAllLanes, edges_.begin, ++turn_);
+    fetch_links();
+    return batch;
+  }
+
+ private:
+  __device__ void fetch_links() {
+    count_ = static_cast<int>(
+        lesser<int64_t>(kBatch, __shfl_sync(kAllLanes, edges_.end, turn_) - first_));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int e = half * kWarp + lane_id();
+      links_[half] = e < count_ ? fetch_link(g_, first_ + e) : Link{};
+    }
+  }
+
+  const Geometry& g_;
+  int32_t row_;
+  Row edges_;
+  int64_t first_;
+  int turn_ = 0;
+  int count_;
+  Link links_[2];
+};
+
 // A plane has at most kWide x kHigh cells. With kHigh = 1 the filter has one cell along z, and its
 // lines along x take the place of the planes.
 template <int kWide, int kHigh, int kPerLane>
@@ -92,27 +145,21 @@ struct Builder {
         const int owner = first + lane_id() / kLanes;
         const uint32_t column = __shfl_sync(kAllLanes, max(columns[half], 0), owner);
         copy_async(&staged.features[half * kWarp + owner][lane_id() % kLanes],
-                   reinterpret_cast<const char*>(from) + uint64_t{column} * cell_bytes());
+                   advanced(from, column, cell_bytes()));
       }
     }
   }
 
-  __device__ void sort(int64_t i, int64_t first, const int32_t (&columns)[2], int count) const {
+  __device__ void sort(const Batch& batch) const {
     const Geometry& g = p.geometry;
     const int last_key = plane_pairs() * kKeys;
     int keys[2] = {last_key, last_key};
     Pack<float, 4> weights[2][2];
-    RawEdge<float> edges[2];
-    const Vector<float> centre = row_position<float>(g, i);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int e = half * kWarp + lane_id();
-      edges[half] = fetch_edge<float>(g, first + e, columns[half]);
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (half * kWarp + lane_id() >= count) continue;
-      const Sample<float> sample = sample_of(g, edge_of(g, i, centre, edges[half]));
+      if (half * kWarp + lane_id() >= batch.count) continue;
+      const Sample<float> sample =
+          sample_of(g, edge_of(g, batch.row, batch.centre, batch.edges[half]));
       const Span x(sample.t.x, wide()), y(sample.t[kHigh == 1 ? 2 : 1], high()),
           z(sample.t[kHigh == 1 ? 1 : 2], planes());
       keys[half] = z.first * kKeys + y.first * (kWide - 1) + x.first;
@@ -135,10 +182,8 @@ struct Builder {
   }
 
   // The usual plane is full and is stored first, which takes no tests.
-  __device__ void store_plane(const Lane (&plane)[kHigh][kWide], char* out, bool adds) const {
-    const auto at = [&](uint32_t cell) {
-      return reinterpret_cast<Lane*>(out + uint64_t{cell} * cell_bytes());
-    };
+  __device__ void store_plane(const Lane (&plane)[kHigh][kWide], Lane* out, bool adds) const {
+    const auto at = [&](uint32_t cell) { return advanced(out, cell, cell_bytes()); };
     if (!adds && wide() == kWide && high() == kHigh) {
 #pragma unroll
       for (int cell = 0; cell < kHigh * kWide; ++cell)
@@ -199,7 +244,7 @@ struct Builder {
       }
       if (channel < width()) {
         float* out = patch + int64_t{z * high() * wide()} * width() + channel;
-        store_plane(sums[0], reinterpret_cast<char*>(out), adds);
+        store_plane(sums[0], reinterpret_cast<Lane*>(out), adds);
       }
 #pragma unroll
       for (int cell = 0; cell < kHigh * kWide; ++cell) {
@@ -210,9 +255,8 @@ struct Builder {
   }
 };
 
-// Lane l of a warp reads the splits of the warp's l-th row, so a warp has at most 32 rows.
 template <int kWide, int kHigh, int kPerLane>
-__global__ void __launch_bounds__(kWarps* kWarp, kPerLane == 1 ? 8 : 6)
+__global__ void __launch_bounds__(kWarps* kWarp, kWide * kHigh * kPerLane > 32 ? 4 : 6)
     sorted_patches_kernel(const __grid_constant__ PatchParams p) {
   __shared__ Staged<kPerLane> of_warp[kWarps];
   const int warp_id = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
@@ -227,42 +271,28 @@ __global__ void __launch_bounds__(kWarps* kWarp, kPerLane == 1 ? 8 : 6)
   const Row own = has_row ? lists.row(own_i) : Row{0, 0, true};
   const unsigned valid = __ballot_sync(kAllLanes, own.valid);
 
-  // Each batch's columns are read during the batch before.
-  int64_t first = __shfl_sync(kAllLanes, own.begin, 0);
-  int64_t end = __shfl_sync(kAllLanes, own.end, 0);
-  int64_t next[2];
-  const auto read_columns = [&] {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int64_t k = first + half * kWarp + lane_id();
-      next[half] = k < end ? lists.index[k] : -1;
-    }
-    if (const int64_t k = first + 2 * lane_id(); k < end) prefetch_edge(p.geometry, k);
-  };
-  read_columns();
-  bool adds = false;
-  for (int r = 0; warp + r * warps < p.chunk.size;) {
-    const auto count = static_cast<int>(lesser<int64_t>(kBatch, end - first));
-    const int32_t columns[2] = {lists.checked(next[0]), lists.checked(next[1])};
-    float* patch =
-        static_cast<float*>(p.patches) + (warp + r * warps) * p.geometry.cells() * p.layout.width;
-    const float start = (valid >> r & 1) != 0 ? 0 : poison<float>();
-    const bool continues = first + kBatch < end;
-    for (int channel = 0; channel < builder.width(); channel += builder.kChannels) {
-      __syncwarp();
-      builder.fetch(columns, count, channel);
-      if (channel == 0) {
-        builder.sort(__shfl_sync(kAllLanes, own_i, r), first, columns, count);
-        r += continues ? 0 : 1;
-        first = continues ? first + kBatch : __shfl_sync(kAllLanes, own.begin, r);
-        end = __shfl_sync(kAllLanes, own.end, r);
-        read_columns();
-      }
+  Feed feed(p.geometry, own_i, own);
+  Batch batch = feed.next();
+  for (int last_turn = -1; warp + batch.turn * warps < p.chunk.size;) {
+    const int turn = batch.turn, count = batch.count;
+    const int32_t columns[2] = {batch.edges[0].column, batch.edges[1].column};
+    float* patch = static_cast<float*>(p.patches) +
+                   (warp + turn * warps) * p.geometry.cells() * p.layout.width;
+    __syncwarp();
+    builder.fetch(columns, count, 0);
+    builder.sort(batch);
+    batch = feed.next();
+    for (int channel = 0;;) {
       wait_for_copies();
       __syncwarp();
-      builder.sum(patch, channel, start, adds);
+      builder.sum(patch, channel, (valid >> turn & 1) != 0 ? 0 : poison<float>(),
+                  turn == last_turn);
+      channel += builder.kChannels;
+      if (channel >= builder.width()) break;
+      __syncwarp();
+      builder.fetch(columns, count, channel);
     }
-    adds = continues;
+    last_turn = turn;
   }
 }
 

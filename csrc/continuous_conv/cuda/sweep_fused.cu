@@ -27,7 +27,9 @@ struct alignas(1024) Shared {
     float sums[kWarpgroups][kRows][kOutputs + 4];
   };
   Steps steps[kWarps];
-  Edges edges[kRows];
+  Edges edges[kRows];     // of this pass
+  Edges whole[2][kRows];  // of this tile and of the next
+  int32_t next_rows[kRows];
 };
 
 // A batch of the filter, in the order in which a warpgroup's threads hold it.
@@ -66,30 +68,67 @@ struct Params {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
+__device__ int32_t row_at(const Params& p, int64_t n) {
+  return n >= p.geometry.lists.rows ? -1
+         : p.order != nullptr       ? p.order[n]
+                                    : static_cast<int32_t>(n);
+}
+
+// The splits of a row, for half a warp.
+struct RowFetch {
+  int32_t row;
+  Indices::Raw splits[2] = {};
+
+  __device__ RowFetch(const Params& p, int32_t i) : row(i) {
+    if (i >= 0)
+      splits[0] = p.geometry.lists.splits.load(i), splits[1] = p.geometry.lists.splits.load(i + 1);
+  }
+
+  // Also brings the start of the row's list into L2.
+  __device__ void finish(const Geometry& g, Edges& out) const {
+    const Indices& all = g.lists.splits;
+    const Row found = g.lists.checked_row(row, all.widened(splits[0]), all.widened(splits[1]));
+    if (lane_id() % kStep == 0)
+      out = {row, static_cast<int32_t>(found.begin),
+             found.valid ? static_cast<int32_t>(found.size()) : -1};
+    if (const int64_t k = found.begin + lane_id() % kStep * 4; k < found.end) prefetch_edge(g, k);
+  }
+};
+
+// With `waits`, other warps may still read the slice before, until the first store.
+template <bool kAllPlanes>
 __device__ void make_slices(const Params& p, Shared& shared, int warp, int first_plane,
-                            int first_cell, int first_channel) {
+                            int first_cell, int first_channel, bool waits) {
   const int* size = p.geometry.size;
   const int group = lane_id() / 4;
-  Slice slice{reinterpret_cast<const char*>(p.features +
-                                            min(first_channel + 4 * group, p.slices.channels - 4)),
-              2U * p.slices.channels};
+  Slice<kAllPlanes> slice{reinterpret_cast<const uint2*>(
+                              p.features + min(first_channel + 4 * group, p.slices.channels - 4)),
+                          p.step_bytes};
+  const int first_line = kColumnsBytes + lane_id() % 4 * 8;
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const int cell = min(first_cell + group + 8 * side, p.slices.cells - 1);
     const auto y = static_cast<int>((cell + 0.5F) * p.inverse_size_x);
-    slice.x_at[side] = kColumnsBytes + kLineBytes * (cell - y * size[0]);
-    slice.y_at[side] = kColumnsBytes + kLineBytes * (size[0] + y);
+    slice.x_at[side] = first_line + kLineBytes * (cell - y * size[0]);
+    slice.y_at[side] = first_line + kLineBytes * (size[0] + y);
   }
-  slice.z_at = kColumnsBytes + kLineBytes * (size[0] + size[1] + first_plane);
+  slice.z_at = first_line + kLineBytes * (size[0] + size[1] + first_plane);
   slice.planes = size[2] - first_plane;
   const int lines = p.slices.plane_batches(first_cell) * kBatchCells / 2;
 
+  const auto steps = [&](int r) {
+    return reinterpret_cast<const char*>(shared.steps[warp]) + r * kRowBytes;
+  };
+  const auto count = [&](int r) {
+    return r < kWarpRows ? shared.edges[warp * kWarpRows + r].steps() : 0;
+  };
+  slice.start(steps(0), count(0));
 #pragma unroll 1
   for (int r = 0; r < kWarpRows; ++r) {
     const int slot = warp * kWarpRows + r;
     float sums[kPlanes][4][4] = {};
-    slice.sum(reinterpret_cast<const char*>(shared.steps[warp][r]), p.step_bytes,
-              shared.edges[slot], sums);
+    slice.sum(steps(r), count(r), steps(r + 1), count(r + 1), sums);
+    if (r == 0 && waits) __syncthreads();
 #pragma unroll
     for (int eight = 0; eight < 2 * kPlanes; ++eight) {
       const auto value = [&](int c) { return sums[eight / 2][c % 4][eight % 2 * 2 + c / 4]; };
@@ -182,6 +221,7 @@ __device__ void store_rows(const Params& p, Shared& shared, int first_output, in
 
 #endif
 
+template <bool kAllPlanes>
 __global__ void __launch_bounds__(kWarps* kWarp, 1)
     fused_kernel(const __grid_constant__ Params p, int first_tile) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -194,32 +234,36 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
   const bool has_outputs = own_tile * kOutputs < p.outputs;
   const FilterBatch* filters =
       p.filters + int64_t{has_outputs ? own_tile : 0} * p.slices.count() * kSliceBatches;
-  const auto row_at = [&](int64_t n) { return n < g.lists.rows ? Chunk{p.order, 0, 0}[n] : -1; };
-
   const int64_t stride = int64_t{gridDim.x} * kRows;
-  for (int64_t top = int64_t{blockIdx.x} * kRows; top < g.lists.rows; top += stride) {
+  int64_t top = int64_t{blockIdx.x} * kRows;
+  RowFetch(p, row_at(p, top + slot)).finish(g, shared.whole[0][slot]);
+  if (lane_id() % kStep == 0) shared.next_rows[slot] = row_at(p, top + stride + slot);
+
+  for (int parity = 0; top < g.lists.rows; top += stride, parity ^= 1) {
     float sums[kRows / 2] = {};
-    for (int done = 0, more = 1; more != 0; done += p.pass_edges) {
-      // The next tile's lists are brought into L2 meanwhile.
-      const int64_t i = row_at(top + slot), next_i = row_at(top + slot + stride);
-      const Row row = i >= 0 ? g.lists.row(i) : Row{0, 0, true};
-      const int64_t next = next_i >= 0 ? g.lists.splits[next_i] : -1;
-      const int left = max(static_cast<int>(row.size()) - done, 0);
-      const Edges own{static_cast<int32_t>(i), static_cast<int32_t>(row.end) - left,
-                      row.valid ? min(left, p.pass_edges) : -1};
+    bool more = true;
+    for (int done = 0; more; done += p.pass_edges) {
+      // A row's number, its splits and its list are each fetched a tile before they are needed.
       __syncwarp();
+      const RowFetch ahead(p, shared.next_rows[slot]);
+      const int32_t after_next = row_at(p, top + 2 * stride + slot);
+      const Edges whole = shared.whole[parity][slot];
+      const int left = max(whole.size - done, 0);
+      const Edges own{whole.row, whole.begin + whole.size - left,
+                      whole.size < 0 ? -1 : min(left, p.pass_edges)};
       if (lane_id() % kStep == 0) shared.edges[slot] = own;
-      map_edges(g, own, shared.steps[warp]);
-      if (const int64_t k = next + lane_id() % kStep * 4; next >= 0 && k < g.lists.entries)
-        prefetch_edge(g, k);
-      more = __syncthreads_or(left > p.pass_edges);
+      map_edges(g, own, p.slices.channels / 4, shared.steps[warp]);
+      if (done == 0) {
+        ahead.finish(g, shared.whole[parity ^ 1][slot]);
+        if (lane_id() % kStep == 0) shared.next_rows[slot] = after_next;
+      }
+      more = __syncthreads_or(left > p.pass_edges) != 0;
 
       const FilterBatch* filter = filters;
       for (int channel = 0; channel < p.slices.channels; channel += kChannels) {
         for (int plane = 0; plane < p.slices.planes; plane += kPlanes) {
           for (int cell = 0; cell < p.slices.cells; cell += kCells, filter += kSliceBatches) {
-            if (filter != filters) __syncthreads();
-            make_slices(p, shared, warp, plane, cell, channel);
+            make_slices<kAllPlanes>(p, shared, warp, plane, cell, channel, filter != filters);
             const int batches =
                 min(p.slices.planes - plane, kPlanes) * p.slices.plane_batches(cell);
             apply_filter(filter, warp / 4 >> p.tiles_shift, kWarpgroups >> p.tiles_shift,
@@ -282,6 +326,7 @@ bool takes_fused_sweep(const SweepParams& p) {
   return p.column_values.dtype == DType::BFloat16 && p.filter_result.data == nullptr &&
          2 * step_bytes(g) <= kRowBytes && g.lists.columns > 0 && g.lists.entries < 2'000'000'000 &&
          p.column_values.channels <= kMaxBatches * kChannels &&
+         g.lists.columns * (p.column_values.channels + 8) < int64_t{4} << 32 &&
          slices_of(g, p.column_values.channels).count() * ceil_div(p.outputs, kOutputs) *
                  kSliceBatches <=
              kMaxBatches;
@@ -305,7 +350,8 @@ void run_fused_sweep(const CudaContext& context, const SweepParams& p,
                       .inverse_size_x = 1.0F / g.size[0]};
   const int64_t blocks = lesser<int64_t>(ceil_div(g.lists.rows, kRows), context.multiprocessors);
   for (int first = 0; first < tiles; first += kWarpgroups)
-    launch(context, fused_kernel, {blocks, kWarps * kWarp, sizeof(Shared)}, params, first);
+    launch(context, slices.planes % kPlanes == 0 ? fused_kernel<true> : fused_kernel<false>,
+           {blocks, kWarps * kWarp, sizeof(Shared)}, params, first);
 }
 
 }  // namespace torch_ops

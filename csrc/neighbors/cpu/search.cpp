@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <numeric>
 #include <vector>
 
 #include "common/cpu.h"
@@ -144,6 +145,11 @@ void count_neighbors(const CpuContext& /*context*/, const SearchParams& p, const
                 [&](const auto& /*leaf*/, uint32_t slots) { count += std::popcount(slots); });
     counts[probe.row] = probe.row_length(p, count);
   });
+}
+
+void sum_counts(const CpuContext& /*context*/, int64_t* counts, int64_t rows) {
+  counts[rows] = 0;
+  std::exclusive_scan(counts, counts + rows + 1, counts, int64_t{0});
 }
 
 void list_within(const CpuContext& /*context*/, const SearchParams& p, const Tree& tree,

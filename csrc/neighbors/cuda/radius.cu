@@ -6,6 +6,7 @@
 //   and a row of any length is shared by 32 threads.
 #include <algorithm>
 #include <bit>
+#include <cub/device/device_scan.cuh>
 
 #include "common/warp.cuh"
 #include "neighbors/probe.h"
@@ -168,6 +169,15 @@ void run(const CudaContext& context, const SearchParams& p, const Tree& tree,
 void count_neighbors(const CudaContext& context, const SearchParams& p, const Tree& tree,
                      int64_t* counts) {
   run<false>(context, p, tree, {}, counts);
+}
+
+void sum_counts(const CudaContext& context, int64_t* counts, int64_t rows) {
+  // Unsigned, since the last entry holds anything, and may wrap on its way to nowhere.
+  auto* values = reinterpret_cast<uint64_t*>(counts);
+  run_cub(context, [&](void* scratch, size_t& bytes) {
+    return cub::DeviceScan::ExclusiveSum(scratch, bytes, values, static_cast<uint32_t>(rows + 1),
+                                         context.stream);
+  });
 }
 
 void list_within(const CudaContext& context, const SearchParams& p, const Tree& tree,
