@@ -71,6 +71,11 @@ class Convolution:
         torch.autograd.grad(self.forward(), wanted, self.grad)
 
 
+def runs_for(side: int) -> int:
+    """The smallest cloud waits for the host, whose times scatter."""
+    return 51 if side == SIDES[0] else 7
+
+
 def compared(ours: float, peer: float) -> tuple[float, float, float]:
     return ours, peer, peer / ours
 
@@ -89,15 +94,17 @@ def convolutions(dtype: torch.dtype) -> None:
             print_row(
                 "{}³, {}→{}".format(*shape),
                 f"{side**3:,}",
-                *compared(gpu_time(work.forward), forward),
-                *compared(gpu_time(work.with_backward), backward),
+                *compared(gpu_time(work.forward, runs_for(side)), forward),
+                *compared(gpu_time(work.with_backward, runs_for(side)), backward),
             )
 
 
 def searches() -> None:
     print_head("Radius search with distances, ms", "points", "order", "ours", "Open3D", "ratio")
     for side, shuffled, peer in OPEN3D_SEARCH:
-        ours = gpu_time(partial(search, WORKLOADS.fluid_block(side, shuffled).cuda()))
+        ours = gpu_time(
+            partial(search, WORKLOADS.fluid_block(side, shuffled).cuda()), runs_for(side)
+        )
         print_row(f"{side**3:,}", "shuffled" if shuffled else "lattice", *compared(ours, peer))
 
 
@@ -113,11 +120,11 @@ def fluid_network(network: torch.nn.Module, layers: str) -> None:
         positions, width = WORKLOADS.fluid_block(side) + 0.08, 2 * side * WORKLOADS.SPACING
         state = [x.cuda() for x in (positions, 0 * positions, *WORKLOADS.tank(width, width))]
         with torch.no_grad():
-            ours = gpu_time(partial(network, *state))
+            ours = gpu_time(partial(network, *state), runs_for(side))
         print_row(
             f"{side**3:,}",
             *compared(ours, step),
-            *compared(gpu_time(partial(train, *state)), training),
+            *compared(gpu_time(partial(train, *state), runs_for(side)), training),
         )
 
 

@@ -185,6 +185,7 @@ def test_windows(window, normalize, transposed, device):
         (5, 5, 5, 40, 70),
         (3, 3, 3, 20, 300),
         (1, 8, 8, 16, 16),
+        (3, 6, 6, 70, 9),
     ],
     ids=str,
 )

@@ -43,7 +43,7 @@ def test_random_periodic_search(seed, device):
         sorted_rows(*as_lists(radius_search(*clouds, 0.25, metric, period=period))),
         references.periodic_search(*reference, 0.25, metric=metric),
     )
-    k = rng.choice([3, 40])
+    k = rng.choice([3, 40, 128, 150])
     assert_same_lists(
         as_lists(knn_search(*clouds, k, metric, period=period)),
         references.periodic_search(*reference, k=k, metric=metric),

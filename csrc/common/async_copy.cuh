@@ -17,6 +17,10 @@ __device__ inline void copy_async(void* to, const void* from, bool wanted = true
 #endif
 }
 
+__device__ inline void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
 // Waits for this thread's copies. A barrier then shows them to the others.
 __device__ inline void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800

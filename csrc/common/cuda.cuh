@@ -135,15 +135,6 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// base + count * bytes, in one instruction.
-template <class T>
-__device__ T* advanced(T* base, uint32_t count, uint32_t bytes) {
-  T* address;
-  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(count), "r"(bytes), "l"(base));
-  __builtin_assume(__isGlobal(address));
-  return address;
-}
-
 template <class Body>
 __global__ void for_each_kernel(int64_t count, Body body) {
   if (const int64_t i = global_thread_id(); i < count) body(i);

@@ -191,17 +191,6 @@ __device__ inline float hat(float distance) {
   return __saturatef(1 - fabsf(distance));
 }
 
-// Brings the index and the weight of edge k into L2.
-__device__ inline void prefetch_edge(const Geometry& g, int64_t k) {
-  const auto prefetch = [](const void* address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
-  };
-  prefetch(static_cast<const int32_t*>(g.lists.index.data) + (g.lists.index.wide ? 2 * k : k));
-  if (g.weights == nullptr) return;
-  prefetch(g.weight_order != nullptr ? static_cast<const void*>(g.weight_order + k)
-                                     : static_cast<const float*>(g.weights) + k);
-}
-
 // Like Taps, but the cells are always `first` and the next, which an axis of one cell lacks.
 struct Span {
   int first;

@@ -5,6 +5,7 @@
 // steps of 16 edges, and each lane multiplies out the ones that mma.sync wants from it.
 #pragma once
 
+#include "common/async_copy.cuh"
 #include "continuous_conv/cuda/bfloat16.cuh"
 #include "continuous_conv/edges.h"
 
@@ -39,6 +40,14 @@ struct Edges {
 };
 
 using Steps = uint4[kWarpRows][kRowBytes / sizeof(uint4)];
+
+// Brings the index and the weight of edge k into L2.
+__device__ inline void prefetch_edge(const Geometry& g, int64_t k) {
+  prefetch(static_cast<const int32_t*>(g.lists.index.data) + (g.lists.index.wide ? 2 * k : k));
+  if (g.weights == nullptr) return;
+  prefetch(g.weight_order != nullptr ? static_cast<const void*>(g.weight_order + k)
+                                     : static_cast<const float*>(g.weights) + k);
+}
 
 // The halves of the warp take its two rows. A point has `quads` of features. All loads of a kind
 // are issued before any is used.
@@ -85,7 +94,8 @@ __device__ inline void map_edges(const Geometry& g, const Edges& own, uint32_t q
   uint4* row = out[lane_id() / kStep];
   const int steps = max(own.steps(), __shfl_xor_sync(kAllLanes, own.steps(), kStep));
   const Vector<float> centre = own.row >= 0 ? row_position<float>(g, own.row) : Vector<float>{};
-  for (int at = lane_id() % kStep; at < steps * step_bytes(g) / 16; at += kStep) row[at] = {};
+  for (int at = lane_id() % kStep; at < max(steps, 1) * step_bytes(g) / 16; at += kStep)
+    row[at] = {};
   __syncwarp();
   for (int first = 0; first < steps; first += kTogether)
     map_steps<kTogether>(g, own, centre, quads, first, steps, reinterpret_cast<char*>(row));
@@ -114,7 +124,14 @@ struct Slice {
     const auto four =
         reinterpret_cast<const Pack<uint32_t, 4>*>(steps + s * step_bytes)[lane_id() % 4];
 #pragma unroll
-    for (int e = 0; e < 4; ++e) values[s][e] = __ldg(features + four.at[e]);
+    for (int e = 0; e < 4; ++e) {
+      // The rest of the line is the next slice's.
+#if __CUDA_ARCH__ >= 900
+      asm("ld.global.nc.L2::128B.v2.u32 {%0,%1}, [%2];"
+          : "=r"(values[s][e].x), "=r"(values[s][e].y)
+          : "l"(__cvta_generic_to_global(features + four.at[e])));
+#endif
+    }
   }
 
   __device__ void start(const char* steps, int count) {
@@ -122,34 +139,39 @@ struct Slice {
     for (int s = 0; s < kAhead; ++s) fetch(s, steps, count);
   }
 
-  // Sums a row that has been started, and starts the next.
+  // Sums a row that has been started, and starts the next. Even an empty row takes one step, of
+  // zeros.
   __device__ void sum(const char* steps, int count, const char* next, int next_count, Sums& sums) {
-    do {
-      // All loads share one counter. Taking every value now keeps a step from waiting for the fetch
-      // that follows the step before.
-      uint32_t b[kAhead][4][2];
-#pragma unroll
-      for (int at = 0; at < kAhead * 8; ++at) {
-        const uint2* pair = values[at / 8] + at % 2 * 2;
-        const int n = at / 2 % 4;
-        asm volatile("prmt.b32 %0, %1, %2, %3;"
-                     : "=r"(b[at / 8][n][at % 2])
-                     : "r"(n < 2 ? pair[0].x : pair[0].y), "r"(n < 2 ? pair[1].x : pair[1].y),
-                       "r"(n % 2 == 0 ? 0x5410 : 0x7632));
-      }
-      const bool goes_on = count > kAhead;
-#pragma unroll
-      for (int s = 0; s < kAhead; ++s) {
-        if (s < count) add_step(steps + s * step_bytes, b[s], sums);
-        fetch(s, goes_on ? steps + kAhead * step_bytes : next,
-              goes_on ? count - kAhead : next_count);
-      }
-      steps += kAhead * step_bytes;
-      count -= kAhead;
-    } while (count > 0);
+    add_steps<true>(steps, count, next, next_count, sums);
+    while ((count -= kAhead) > 0)
+      add_steps<false>(steps += kAhead * step_bytes, count, next, next_count, sums);
   }
 
-  __device__ void add_step(const char* step, const uint32_t (&b)[4][2], Sums& sums) const {
+  template <bool kFirst>
+  __device__ void add_steps(const char* steps, int count, const char* next, int next_count,
+                            Sums& sums) {
+    // All loads share one counter. Taking every value now keeps a step from waiting for the fetch
+    // that follows the step before.
+    uint32_t b[kAhead][4][2];
+#pragma unroll
+    for (int at = 0; at < kAhead * 8; ++at) {
+      const uint2* pair = values[at / 8] + at % 2 * 2;
+      const int n = at / 2 % 4;
+      asm volatile("prmt.b32 %0, %1, %2, %3;"
+                   : "=r"(b[at / 8][n][at % 2])
+                   : "r"(n < 2 ? pair[0].x : pair[0].y), "r"(n < 2 ? pair[1].x : pair[1].y),
+                     "r"(n % 2 == 0 ? 0x5410 : 0x7632));
+    }
+    const bool goes_on = count > kAhead;
+#pragma unroll
+    for (int s = 0; s < kAhead; ++s) {
+      if (s == 0 || s < count) add_step(steps + s * step_bytes, b[s], kFirst && s == 0, sums);
+      fetch(s, goes_on ? steps + kAhead * step_bytes : next, goes_on ? count - kAhead : next_count);
+    }
+  }
+
+  __device__ void add_step(const char* step, const uint32_t (&b)[4][2], bool is_first,
+                           Sums& sums) const {
 #if __CUDA_ARCH__ >= 900
     const auto factors = [&](int at) {
       return *reinterpret_cast<const Pack<uint32_t, 2>*>(step + at);
@@ -168,7 +190,8 @@ struct Slice {
     }
 #pragma unroll
     for (int plane = 0; plane < kPlanes; ++plane) {
-      if (!kAllPlanes && plane >= planes) break;
+      if (is_first) memset(sums[plane], 0, sizeof(sums[plane]));
+      if (!kAllPlanes && plane >= planes) continue;
       const auto z = factors(z_at + plane * kLineBytes);
       Fragment a;
 #pragma unroll

@@ -71,8 +71,9 @@ __global__ void __launch_bounds__(kParities* kWarp)
 
 PatchLayout patch_layout(const CudaContext&, DType dtype, int64_t channels) {
   if (dtype == DType::Double) return {dtype, channels};
-  if (dtype == DType::BFloat16 && has_bfloat16_patches()) return {dtype, ceil_div(channels, 8) * 8};
-  // float16 patches would overflow where the result need not.
+  if (dtype == DType::BFloat16 && channels > 4 && has_bfloat16_patches())
+    return {dtype, ceil_div(channels, 8) * 8};
+  // float16 patches would overflow where the result need not. Four channels are faster in float32.
   return {DType::Float, ceil_div(channels, 4) * 4};
 }
 

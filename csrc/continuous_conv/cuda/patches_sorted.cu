@@ -4,16 +4,17 @@
 // warp sorts a batch of edges by that cell and then runs one short loop for each cell, in which the
 // eight sums are fixed registers. It holds two planes of z; once the edges between them are done,
 // it stores the lower one. The features arrive in shared memory while the edges are mapped.
+#include <cstdlib>
 #include "common/async_copy.cuh"
 #include "continuous_conv/cuda/launchers.h"
+#include "continuous_conv/cuda/plane_writer.cuh"
 #include "continuous_conv/edges.h"
 
 namespace torch_ops {
 namespace {
 
-constexpr int kWarps = 2;
 constexpr int kBatch = 2 * kWarp;
-constexpr int kMaxSide = 5;
+constexpr int kMaxSide = 6;
 constexpr int kMaxLine = 8;
 constexpr int kKeyShift = 16;
 
@@ -119,14 +120,17 @@ class Feed {
 template <int kWide, int kHigh, int kPerLane>
 struct Builder {
   using Lane = Pack<float, kPerLane>;
+  using Plane = Lane[kHigh][kWide];
   static constexpr int kChannels = kPerLane * kWarp;
   static constexpr int kKeys = (kWide - 1) * greater(kHigh - 1, 1);  // for each pair of planes
 
   const PatchParams& p;
   Staged<kPerLane>& staged;
+  PlaneWriter<kWide, kHigh, kPerLane>& writer;
+  int hint;
 
   __device__ int width() const { return static_cast<int>(p.layout.width); }
-  __device__ uint32_t cell_bytes() const { return 4 * width(); }
+
   __device__ int wide() const { return p.geometry.size[0]; }
   __device__ int high() const { return kHigh == 1 ? 1 : p.geometry.size[1]; }
   __device__ int planes() const { return p.geometry.size[kHigh == 1 ? 1 : 2]; }
@@ -136,16 +140,29 @@ struct Builder {
   __device__ void fetch(const int32_t (&columns)[2], int count, int first_channel) const {
     constexpr int kLanes = kChannels / 4;  // for one edge
     const int channel = first_channel + lane_id() % kLanes * 4;
-    const float* from = static_cast<const float*>(p.features.data) + min(channel, width() - 4);
+    const uint4* from = static_cast<const uint4*>(p.features.data) + min(channel, width() - 4) / 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int first = 0; first < kWarp; first += kWarp / kLanes) {
         if (first % 8 == 0 && half * kWarp + first >= count) return;
         const int owner = first + lane_id() / kLanes;
-        const uint32_t column = __shfl_sync(kAllLanes, max(columns[half], 0), owner);
-        copy_async(&staged.features[half * kWarp + owner][lane_id() % kLanes],
-                   advanced(from, column, cell_bytes()));
+        const uint32_t start =
+            __shfl_sync(kAllLanes, max(columns[half], 0) * (width() / 4U), owner);
+        copy_async(&staged.features[half * kWarp + owner][lane_id() % kLanes], from + start);
+      }
+    }
+  }
+
+  // Nearly every row has a neighbour that no row has read yet, and memory that is busy with patches
+  // takes microseconds to answer.
+  __device__ void prefetch_features(const Batch& batch) const {
+    for (int channel = 0; channel < min(width(), 256); channel += 16) {
+#pragma unroll
+      for (const RawEdge<float>& edge : batch.edges) {
+        if (edge.column >= 0)
+          prefetch(static_cast<const float*>(p.features.data) + int64_t{edge.column} * width() +
+                   channel);
       }
     }
   }
@@ -181,89 +198,86 @@ struct Builder {
     }
   }
 
-  // The usual plane is full and is stored first, which takes no tests.
-  __device__ void store_plane(const Lane (&plane)[kHigh][kWide], Lane* out, bool adds) const {
-    const auto at = [&](uint32_t cell) { return advanced(out, cell, cell_bytes()); };
-    if (!adds && wide() == kWide && high() == kHigh) {
+  // The next sorted edge.
+  struct Cursor {
+    uint32_t weights_at;
+    uint32_t tag_at;
+    uint32_t tag;
+  };
+
+  // Adds the edges between planes z and z + 1.
+  __device__ void add_edges(int z, Cursor& next, Plane& lower, Plane& upper) const {
+    const uint32_t features =
+        shared_address(staged.features) + lane_id() * sizeof(Lane) - (z * kKeys << kKeyShift);
 #pragma unroll
-      for (int cell = 0; cell < kHigh * kWide; ++cell)
-        *at(cell) = plane[cell / kWide][cell % kWide];
-      return;
-    }
+    for (int key = 0; key < kKeys; ++key) {
+      const uint32_t end = (z * kKeys + key + 1) << kKeyShift;
+      // The vote tells the compiler that the lanes stay together.
+#pragma unroll 1
+      while (__any_sync(kAllLanes, next.tag < end)) {
+        const Lane value = load_shared<kPerLane>(features + next.tag - (key << kKeyShift));
+        const Pack<float, 4> weights[2] = {
+            load_shared<4>(next.weights_at),
+            load_shared<4>(next.weights_at + sizeof(staged.weights[0]))};
+        next.weights_at += sizeof(weights[0]);
+        next.tag_at += sizeof(next.tag);
+        next.tag = __float_as_uint(load_shared<1>(next.tag_at).at[0]);
 #pragma unroll
-    for (int y = 0; y < kHigh; ++y) {
-      if (y >= high()) break;
-      Lane line[kWide] = {};
+        for (int c = 0; c < 8; ++c) {
+          if (c / 2 % 2 >= kHigh) continue;
+          Lane& cell =
+              (c < 4 ? lower : upper)[key / (kWide - 1) + c / 2 % 2][key % (kWide - 1) + c % 2];
 #pragma unroll
-      for (int x = 0; x < kWide; ++x) {
-        if (adds && x < wide()) line[x] = *at(y * wide() + x);
-      }
-#pragma unroll
-      for (int x = 0; x < kWide; ++x) {
-#pragma unroll
-        for (int c = 0; c < kPerLane; ++c) line[x].at[c] += plane[y][x].at[c];
-        if (x < wide()) *at(y * wide() + x) = line[x];
+          for (int l = 0; l < kPerLane; ++l) cell.at[l] += weights[c / 4].at[c % 4] * value.at[l];
+        }
       }
     }
   }
 
   // Sums the batch for one tile of channels. A row's later batches add to what is stored.
   __device__ void sum(float* patch, int first_channel, float start, bool adds) const {
-    const int channel = first_channel + kPerLane * lane_id();
-    Lane sums[2][kHigh][kWide] = {};
+    PlaneTarget target{patch + first_channel,
+                       wide(),
+                       high(),
+                       width(),
+                       min(width() - first_channel, kChannels),
+                       adds,
+                       hint & 1};
+    Cursor next{shared_address(staged.weights), shared_address(staged.tags), staged.tags[0]};
+    Plane sums[2] = {};
     sums[0][0][0].at[0] = start;
-    uint32_t weights_at = shared_address(staged.weights);
-    uint32_t tag_at = shared_address(staged.tags);
-    uint32_t tag = staged.tags[0];
-    for (int z = 0; z < planes(); ++z) {
-      if (z < plane_pairs()) {
-        const uint32_t features =
-            shared_address(staged.features) + lane_id() * sizeof(Lane) - (z * kKeys << kKeyShift);
+    for (int z = 0; z < planes();) {
 #pragma unroll
-        for (int key = 0; key < kKeys; ++key) {
-          const uint32_t end = (z * kKeys + key + 1) << kKeyShift;
-          // The vote tells the compiler that the lanes stay together.
-#pragma unroll 1
-          while (__any_sync(kAllLanes, tag < end)) {
-            const Lane value = load_shared<kPerLane>(features + tag - (key << kKeyShift));
-            const Pack<float, 4> weights[2] = {
-                load_shared<4>(weights_at), load_shared<4>(weights_at + sizeof(staged.weights[0]))};
-            weights_at += sizeof(weights[0]);
-            tag_at += sizeof(tag);
-            tag = __float_as_uint(load_shared<1>(tag_at).at[0]);
+      for (int lower = 0; lower < 2 && z < planes(); ++lower, ++z) {
+        if (z < plane_pairs()) add_edges(z, next, sums[lower], sums[1 - lower]);
+        if (adds && z == 0) writer.flush();
+        writer.write(sums[lower], target);
+        target.data += high() * wide() * width();
 #pragma unroll
-            for (int c = 0; c < 8; ++c) {
-              if (c / 2 % 2 >= kHigh) continue;
-              Lane& cell = sums[c / 4][key / (kWide - 1) + c / 2 % 2][key % (kWide - 1) + c % 2];
-#pragma unroll
-              for (int l = 0; l < kPerLane; ++l)
-                cell.at[l] += weights[c / 4].at[c % 4] * value.at[l];
-            }
-          }
-        }
-      }
-      if (channel < width()) {
-        float* out = patch + int64_t{z * high() * wide()} * width() + channel;
-        store_plane(sums[0], reinterpret_cast<Lane*>(out), adds);
-      }
-#pragma unroll
-      for (int cell = 0; cell < kHigh * kWide; ++cell) {
-        sums[0][cell / kWide][cell % kWide] = sums[1][cell / kWide][cell % kWide];
-        sums[1][cell / kWide][cell % kWide] = {};
+        for (int cell = 0; cell < kHigh * kWide; ++cell)
+          sums[lower][cell / kWide][cell % kWide] = {};
       }
     }
   }
 };
 
+// A multiprocessor has one block, with as many warps as its registers and shared memory allow.
+constexpr int most_warps(int sums) {
+  return sums <= 16 ? 16 : sums <= 36 ? 12 : 8;
+}
+
 template <int kWide, int kHigh, int kPerLane>
-__global__ void __launch_bounds__(kWarps* kWarp, kWide * kHigh * kPerLane > 32 ? 4 : 6)
-    sorted_patches_kernel(const __grid_constant__ PatchParams p) {
-  __shared__ Staged<kPerLane> of_warp[kWarps];
+__global__ void __launch_bounds__(most_warps(kWide * kHigh * kPerLane) * kWarp, 1)
+    sorted_patches_kernel(const __grid_constant__ PatchParams p, int hint) {
+  extern __shared__ uint4 shared[];
+  const int block_warps = blockDim.x / kWarp;
+  auto* staged = reinterpret_cast<Staged<kPerLane>*>(shared);
+  auto* writers = reinterpret_cast<PlaneWriter<kWide, kHigh, kPerLane>*>(staged + block_warps);
   const int warp_id = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
-  const Builder<kWide, kHigh, kPerLane> builder{p, of_warp[warp_id]};
+  const Builder<kWide, kHigh, kPerLane> builder{p, staged[warp_id], writers[warp_id], hint};
   const Lists& lists = p.geometry.lists;
-  const int64_t warps = int64_t{gridDim.x} * kWarps;
-  const int64_t warp = int64_t{blockIdx.x} * kWarps + warp_id;
+  const int64_t warps = int64_t{gridDim.x} * block_warps;
+  const int64_t warp = int64_t{blockIdx.x} * block_warps + warp_id;
   if (lane_id() == 0) builder.staged.tags[kBatch] = ~0U;
 
   const bool has_row = warp + lane_id() * warps < p.chunk.size;
@@ -282,6 +296,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kWide * kHigh * kPerLane > 32 ?
     builder.fetch(columns, count, 0);
     builder.sort(batch);
     batch = feed.next();
+    if (hint & 2) builder.prefetch_features(batch);
     for (int channel = 0;;) {
       wait_for_copies();
       __syncwarp();
@@ -294,16 +309,23 @@ __global__ void __launch_bounds__(kWarps* kWarp, kWide * kHigh * kPerLane > 32 ?
     }
     last_turn = turn;
   }
+  builder.writer.flush();
 }
 
-template <int kWide, int kHigh = kWide>
+template <int kWide, int kHigh, int kPerLane = kWide * kHigh <= 25 ? 2 : 1>
 void run(const CudaContext& context, const PatchParams& p) {
-  const auto kernel = p.layout.width <= kWarp ? sorted_patches_kernel<kWide, kHigh, 1>
-                                              : sorted_patches_kernel<kWide, kHigh, 2>;
-  const int64_t resident = resident_blocks(context, kernel, kWarps * kWarp, 0);
-  const int64_t waves = ceil_div(p.chunk.size, resident * kWarps * kWarp);
+  if (kPerLane > 1 && p.layout.width <= kWarp) return run<kWide, kHigh, 1>(context, p);
+  const auto kernel = sorted_patches_kernel<kWide, kHigh, kPerLane>;
+  const int bytes = sizeof(Staged<kPerLane>) +
+                    PlaneWriter<kWide, kHigh, kPerLane>::bytes(compiled_architecture(kernel));
+  const int64_t warps =
+      lesser<int64_t>(min(most_warps(kWide * kHigh * kPerLane), shared_bytes_limit() / bytes),
+                      ceil_div(p.chunk.size, context.multiprocessors));
+  const int64_t waves = ceil_div(p.chunk.size, context.multiprocessors * warps * kWarp);
   launch(context, kernel,
-         {lesser(ceil_div(p.chunk.size, kWarps), waves * resident), kWarps * kWarp}, p);
+         {waves * context.multiprocessors, static_cast<int>(warps * kWarp),
+          static_cast<size_t>(warps * bytes)},
+         p, getenv("CC_HINT") ? atoi(getenv("CC_HINT")) : 3);
 }
 
 bool is_flat(const Geometry& g) {
@@ -314,13 +336,16 @@ bool is_flat(const Geometry& g) {
 
 bool takes_sorted_patches(const PatchParams& p) {
   return (is_flat(p.geometry) || max(p.geometry.size[0], p.geometry.size[1]) <= kMaxSide) &&
-         p.layout.width <= 1 << 24 && p.geometry.lists.columns > 0;
+         p.layout.width <= 1 << 24 && p.geometry.lists.columns > 0 &&
+         p.geometry.lists.columns * p.layout.width < int64_t{4} << 32;
 }
 
 void build_sorted_patches(const CudaContext& context, const PatchParams& p) {
   if (is_flat(p.geometry)) return run<kMaxLine, 1>(context, p);
   const int side = max(p.geometry.size[0], p.geometry.size[1]);
-  side <= 3 ? run<3>(context, p) : side == 4 ? run<4>(context, p) : run<kMaxSide>(context, p);
+  if (side <= 3) return run<3, 3>(context, p);
+  if (side == 4) return run<4, 4>(context, p);
+  side == 5 ? run<5, 5>(context, p) : run<kMaxSide, kMaxSide>(context, p);
 }
 
 }  // namespace torch_ops

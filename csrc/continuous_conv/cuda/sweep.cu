@@ -7,7 +7,7 @@ namespace torch_ops {
 bool try_whole_sweep(const CudaContext& context, const SweepParams& p) {
   if (!has_wgmma()) return false;
   const PatchLayout layout = patch_layout(context, p.column_values.dtype, p.column_values.channels);
-  const bool fused = takes_fused_sweep(p);
+  const bool fused = layout.dtype == DType::BFloat16 && takes_fused_sweep(p);
   if (!fused && !takes_split_sweep(p, layout)) return false;
   const auto features = patch_features(context, p.geometry, p.column_values, layout);
   fused ? run_fused_sweep(context, p, features) : run_split_sweep(context, p, features);

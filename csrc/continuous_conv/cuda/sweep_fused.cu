@@ -77,17 +77,18 @@ __device__ int32_t row_at(const Params& p, int64_t n) {
 // The splits of a row, for half a warp.
 struct RowFetch {
   int32_t row;
-  Indices::Raw splits[2] = {};
+  Indices::Raw splits[2];
 
   __device__ RowFetch(const Params& p, int32_t i) : row(i) {
-    if (i >= 0)
-      splits[0] = p.geometry.lists.splits.load(i), splits[1] = p.geometry.lists.splits.load(i + 1);
+    for (int end = 0; end < 2; ++end) splits[end] = p.geometry.lists.splits.load(max(i, 0) + end);
   }
 
   // Also brings the start of the row's list into L2.
   __device__ void finish(const Geometry& g, Edges& out) const {
     const Indices& all = g.lists.splits;
-    const Row found = g.lists.checked_row(row, all.widened(splits[0]), all.widened(splits[1]));
+    const Row found =
+        row < 0 ? Row{0, 0, true}
+                : g.lists.checked_row(row, all.widened(splits[0]), all.widened(splits[1]));
     if (lane_id() % kStep == 0)
       out = {row, static_cast<int32_t>(found.begin),
              found.valid ? static_cast<int32_t>(found.size()) : -1};
@@ -95,10 +96,11 @@ struct RowFetch {
   }
 };
 
-// With `waits`, other warps may still read the slice before, until the first store.
+// Until the first store, other warps may still read the slice before. Returns whether any thread
+// has `more`.
 template <bool kAllPlanes>
-__device__ void make_slices(const Params& p, Shared& shared, int warp, int first_plane,
-                            int first_cell, int first_channel, bool waits) {
+__device__ bool make_slices(const Params& p, Shared& shared, int warp, int first_plane,
+                            int first_cell, int first_channel, bool more) {
   const int* size = p.geometry.size;
   const int group = lane_id() / 4;
   Slice<kAllPlanes> slice{reinterpret_cast<const uint2*>(
@@ -123,12 +125,13 @@ __device__ void make_slices(const Params& p, Shared& shared, int warp, int first
     return r < kWarpRows ? shared.edges[warp * kWarpRows + r].steps() : 0;
   };
   slice.start(steps(0), count(0));
+  bool any = false;
 #pragma unroll 1
   for (int r = 0; r < kWarpRows; ++r) {
     const int slot = warp * kWarpRows + r;
-    float sums[kPlanes][4][4] = {};
+    float sums[kPlanes][4][4];
     slice.sum(steps(r), count(r), steps(r + 1), count(r + 1), sums);
-    if (r == 0 && waits) __syncthreads();
+    if (r == 0) any = __syncthreads_or(more) != 0;
 #pragma unroll
     for (int eight = 0; eight < 2 * kPlanes; ++eight) {
       const auto value = [&](int c) { return sums[eight / 2][c % 4][eight % 2 * 2 + c / 4]; };
@@ -139,6 +142,7 @@ __device__ void make_slices(const Params& p, Shared& shared, int warp, int first
         shared.patches[eight / 2 * lines + line][slot][lane_id() % 8 ^ slot % 8] = values;
     }
   }
+  return any;
 }
 
 // 64 outputs by 16 from registers, times 16 by 32 rows. In warp w of the warpgroup,
@@ -185,6 +189,31 @@ __device__ void apply_filter(const FilterBatch* filter, int first, int stride, i
     }
   }
 }
+
+// The first stage needs every register, so the second's sums wait in local memory. Plain C++ would
+// let the compiler keep them in registers, and spill what is needed more.
+struct alignas(16) Parked {
+  float values[kRows / 2];
+
+  __device__ void put(const float (&sums)[kRows / 2]) {
+#pragma unroll
+    for (int at = 0; at < kRows / 2; at += 4) {
+      asm volatile(
+          "st.local.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(__cvta_generic_to_local(values + at)),
+          "f"(sums[at]), "f"(sums[at + 1]), "f"(sums[at + 2]), "f"(sums[at + 3])
+          : "memory");
+    }
+  }
+  __device__ void take(float (&sums)[kRows / 2]) const {
+#pragma unroll
+    for (int at = 0; at < kRows / 2; at += 4) {
+      asm volatile("ld.local.v4.f32 {%0,%1,%2,%3}, [%4];"
+                   : "=f"(sums[at]), "=f"(sums[at + 1]), "=f"(sums[at + 2]), "=f"(sums[at + 3])
+                   : "l"(__cvta_generic_to_local(values + at))
+                   : "memory");
+    }
+  }
+};
 
 // Adds up the warpgroups' parts. Each half of a warp stores its own row.
 __device__ void store_rows(const Params& p, Shared& shared, int first_output, int warp,
@@ -245,25 +274,31 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
     for (int done = 0; more; done += p.pass_edges) {
       // A row's number, its splits and its list are each fetched a tile before they are needed.
       __syncwarp();
-      const RowFetch ahead(p, shared.next_rows[slot]);
-      const int32_t after_next = row_at(p, top + 2 * stride + slot);
+
       const Edges whole = shared.whole[parity][slot];
       const int left = max(whole.size - done, 0);
       const Edges own{whole.row, whole.begin + whole.size - left,
                       whole.size < 0 ? -1 : min(left, p.pass_edges)};
       if (lane_id() % kStep == 0) shared.edges[slot] = own;
+      const RowFetch ahead(p, shared.next_rows[slot]);
+      const int32_t after_next = row_at(p, top + 2 * stride + slot);
       map_edges(g, own, p.slices.channels / 4, shared.steps[warp]);
       if (done == 0) {
         ahead.finish(g, shared.whole[parity ^ 1][slot]);
         if (lane_id() % kStep == 0) shared.next_rows[slot] = after_next;
       }
-      more = __syncthreads_or(left > p.pass_edges) != 0;
 
       const FilterBatch* filter = filters;
       for (int channel = 0; channel < p.slices.channels; channel += kChannels) {
         for (int plane = 0; plane < p.slices.planes; plane += kPlanes) {
           for (int cell = 0; cell < p.slices.cells; cell += kCells, filter += kSliceBatches) {
-            make_slices<kAllPlanes>(p, shared, warp, plane, cell, channel, filter != filters);
+            const bool has_sums = done > 0 || filter != filters;
+            Parked parked;
+            if (has_sums) parked.put(sums);
+            more = make_slices<kAllPlanes>(p, shared, warp, plane, cell, channel,
+                                           shared.whole[parity][slot].size - done > p.pass_edges);
+            memset(sums, 0, sizeof(sums));
+            if (has_sums) parked.take(sums);
             const int batches =
                 min(p.slices.planes - plane, kPlanes) * p.slices.plane_batches(cell);
             apply_filter(filter, warp / 4 >> p.tiles_shift, kWarpgroups >> p.tiles_shift,
@@ -323,9 +358,8 @@ Slices slices_of(const Geometry& g, int64_t channels) {
 bool takes_fused_sweep(const SweepParams& p) {
   const Geometry& g = p.geometry;
   constexpr int64_t kMaxBatches = (32 << 20) / sizeof(FilterBatch);
-  return p.column_values.dtype == DType::BFloat16 && p.filter_result.data == nullptr &&
-         2 * step_bytes(g) <= kRowBytes && g.lists.columns > 0 && g.lists.entries < 2'000'000'000 &&
-         p.column_values.channels <= kMaxBatches * kChannels &&
+  return p.filter_result.data == nullptr && 2 * step_bytes(g) <= kRowBytes && g.lists.columns > 0 &&
+         g.lists.entries < 2'000'000'000 && p.column_values.channels <= kMaxBatches * kChannels &&
          g.lists.columns * (p.column_values.channels + 8) < int64_t{4} << 32 &&
          slices_of(g, p.column_values.channels).count() * ceil_div(p.outputs, kOutputs) *
                  kSliceBatches <=

@@ -113,7 +113,7 @@ void run_split_sweep(const CudaContext& context, const SweepParams& p,
   auto* values =
       by_filter ? context.scratch<split::Parts>(split::count_parts(size, p.outputs)) : nullptr;
   auto* totals = by_filter && size < rows ? context.scratch<float>(length * p.outputs) : nullptr;
-  dispatch<Half, float>(p.column_values.dtype, [&]<class T>(T) {
+  dispatch<Half, BFloat16, float>(p.column_values.dtype, [&]<class T>(T) {
     const SplitSweep<T> sweep{context, p, features.channels, length, patches};
     const split::Parts* filters = nullptr;
     for (int64_t first = 0; first < rows; first += size) {

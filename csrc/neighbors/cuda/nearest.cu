@@ -1,4 +1,4 @@
-// k nearest neighbours. As in radius.cu a warp takes one query; it visits nearer boxes first, and
+// k nearest neighbours. A warp takes one query; it visits nearer boxes first, and
 // skips those that cannot beat the worst candidate that it keeps.
 #include "common/warp.cuh"
 #include "neighbors/probe.h"
@@ -23,27 +23,41 @@ __device__ int first_lane(bool active) {
   return __ffs(__ballot_sync(kAllLanes, active)) - 1;
 }
 
-// For up to 32 candidates: lane i holds the i-th best.
-template <class T>
+// For up to 32 kEach candidates, in order: lane i holds kEach of them, from the (kEach i)-th on.
+// They fill the last places, so that the worst is always the very last.
+template <class T, int kEach>
 struct SortedLanes {
   int32_t* index;  // the query's row
   T* distance;
   int size;
   Candidate<T> worst;
-  Candidate<T> mine;
+  Candidate<T> mine[kEach];
 
-  __device__ void start() {}
+  __device__ int place(int n) const { return kEach * lane_id() + n - (kEach * kWarp - size); }
+
+  __device__ void start() {
+    for (int n = 0; n < kEach; ++n) {
+      if (place(n) < 0) mine[n].distance = -1;
+    }
+  }
 
   __device__ void insert(Candidate<T> candidate) {
-    const Candidate<T> previous = from_lane(mine, lane_id() - 1);
-    if (candidate < mine) mine = lane_id() > 0 && candidate < previous ? previous : candidate;
-    worst = from_lane(mine, size - 1);
+    Candidate<T> before = from_lane(mine[kEach - 1], lane_id() - 1);
+    bool moves = lane_id() > 0 && candidate < before;
+#pragma unroll
+    for (int n = 0; n < kEach; ++n) {
+      const Candidate<T> old = mine[n], arriving = moves ? before : candidate;
+      moves = candidate < old;
+      if (moves) mine[n] = arriving;
+      before = old;
+    }
+    worst = from_lane(mine[kEach - 1], kWarp - 1);
   }
 
   __device__ void finish() {
-    if (lane_id() >= size) return;
-    index[lane_id()] = mine.index;
-    distance[lane_id()] = mine.distance;
+    for (int n = 0; n < kEach; ++n) {
+      if (place(n) >= 0) index[place(n)] = mine[n].index, distance[place(n)] = mine[n].distance;
+    }
   }
 };
 
@@ -160,7 +174,9 @@ void list_nearest(const CudaContext& context, const SearchParams& p, const Tree&
   dispatch_probe(p, [&]<class P>(std::type_identity<P>) {
     using T = typename P::Scalar;
     launch(context,
-           p.k <= kWarp ? nearest_kernel<P, SortedLanes<T>> : nearest_kernel<P, RowHeap<T>>,
+           p.k <= kWarp       ? nearest_kernel<P, SortedLanes<T, 1>>
+           : p.k <= 4 * kWarp ? nearest_kernel<P, SortedLanes<T, 4>>
+                              : nearest_kernel<P, RowHeap<T>>,
            {ceil_div(p.queries.size, kWarps), kWarps * kWarp}, p, tree, out);
   });
 }
