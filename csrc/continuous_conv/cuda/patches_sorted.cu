@@ -22,7 +22,7 @@ template <int kPerLane>
 struct Staged {
   Pack<float, 4> features[kBatch][kPerLane * kWarp / 4];  // in the list's order
   Pack<float, 4> weights[2][kBatch];                      // by plane, in sorted order
-  uint32_t tags[kBatch + 4];  // sorted: the key, then the offset of the features. ~0 ends them
+  uint32_t tags[kBatch + 4];  // sorted: the key, then the offset of the features
 };
 
 // Loads by a shared_address, which keeps the compiler from working the address out anew.
@@ -136,33 +136,23 @@ struct Builder {
   __device__ int planes() const { return p.geometry.size[kHigh == 1 ? 1 : 2]; }
   __device__ int plane_pairs() const { return max(planes() - 1, 1); }
 
-  // Lanes without an edge or a channel fetch another's: it is never used, or meets a NaN weight.
+  // A bad edge gets the first point's features, which meet a NaN weight.
   __device__ void fetch(const int32_t (&columns)[2], int count, int first_channel) const {
     constexpr int kLanes = kChannels / 4;  // for one edge
     const int channel = first_channel + lane_id() % kLanes * 4;
-    const uint4* from = static_cast<const uint4*>(p.features.data) + min(channel, width() - 4) / 4;
+    const int wanted = channel < width() ? count - lane_id() / kLanes : 0;
+    const uint32_t to = shared_address(staged.features) + lane_id() * sizeof(uint4);
+    const uint32_t starts[2] = {max(columns[0], 0) * (width() / 4U),
+                                max(columns[1], 0) * (width() / 4U)};
+    const uint4* from = static_cast<const uint4*>(p.features.data);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int first = 0; first < kWarp; first += kWarp / kLanes) {
-        if (first % 8 == 0 && half * kWarp + first >= count) return;
-        const int owner = first + lane_id() / kLanes;
-        const uint32_t start =
-            __shfl_sync(kAllLanes, max(columns[half], 0) * (width() / 4U), owner);
-        copy_async(&staged.features[half * kWarp + owner][lane_id() % kLanes], from + start);
-      }
-    }
-  }
-
-  // Nearly every row has a neighbour that no row has read yet, and memory that is busy with patches
-  // takes microseconds to answer.
-  __device__ void prefetch_features(const Batch& batch) const {
-    for (int channel = 0; channel < min(width(), 256); channel += 16) {
-#pragma unroll
-      for (const RawEdge<float>& edge : batch.edges) {
-        if (edge.column >= 0)
-          prefetch(static_cast<const float*>(p.features.data) + int64_t{edge.column} * width() +
-                   channel);
+        const int e = half * kWarp + first;
+        if (first % 8 == 0 && e >= count) return;
+        const uint32_t start = __shfl_sync(kAllLanes, starts[half], first + lane_id() / kLanes);
+        copy_async_if(e < wanted, to + e * sizeof(staged.features[0]), from + (start + channel / 4U));
       }
     }
   }
@@ -198,65 +188,81 @@ struct Builder {
     }
   }
 
-  // The next sorted edge.
+  // Holds an edge, and the tag of the next. Its loads overlap the branch to the edge's loop.
   struct Cursor {
-    uint32_t weights_at;
-    uint32_t tag_at;
-    uint32_t tag;
+    uint32_t features_at, weights_at, tag_at;
+    uint32_t tag, next_tag;
+    Lane value;
+    Pack<float, 4> weights[2];
+
+    __device__ explicit Cursor(const Staged<kPerLane>& staged)
+        : features_at(shared_address(staged.features) + lane_id() * sizeof(Lane)),
+          weights_at(shared_address(staged.weights)),
+          tag_at(shared_address(staged.tags)),
+          next_tag(staged.tags[0]) {
+      advance();
+    }
+
+    __device__ void advance() {
+      tag = next_tag;
+      weights[0] = load_shared<4>(weights_at);
+      value = load_shared<kPerLane>(features_at + tag % (1 << kKeyShift));
+      weights[1] = load_shared<4>(weights_at + kBatch * sizeof(weights[0]));
+      weights_at += sizeof(weights[0]);
+      tag_at += sizeof(tag);
+      next_tag = __float_as_uint(load_shared<1>(tag_at).at[0]);
+    }
   };
 
   // Adds the edges between planes z and z + 1.
-  __device__ void add_edges(int z, Cursor& next, Plane& lower, Plane& upper) const {
-    const uint32_t features =
-        shared_address(staged.features) + lane_id() * sizeof(Lane) - (z * kKeys << kKeyShift);
+  __device__ void add_edges(int z, Cursor& edge, Plane& lower, Plane& upper) const {
 #pragma unroll
     for (int key = 0; key < kKeys; ++key) {
       const uint32_t end = (z * kKeys + key + 1) << kKeyShift;
       // The vote tells the compiler that the lanes stay together.
 #pragma unroll 1
-      while (__any_sync(kAllLanes, next.tag < end)) {
-        const Lane value = load_shared<kPerLane>(features + next.tag - (key << kKeyShift));
-        const Pack<float, 4> weights[2] = {
-            load_shared<4>(next.weights_at),
-            load_shared<4>(next.weights_at + sizeof(staged.weights[0]))};
-        next.weights_at += sizeof(weights[0]);
-        next.tag_at += sizeof(next.tag);
-        next.tag = __float_as_uint(load_shared<1>(next.tag_at).at[0]);
+      for (; __any_sync(kAllLanes, edge.tag < end); edge.advance()) {
 #pragma unroll
         for (int c = 0; c < 8; ++c) {
           if (c / 2 % 2 >= kHigh) continue;
           Lane& cell =
               (c < 4 ? lower : upper)[key / (kWide - 1) + c / 2 % 2][key % (kWide - 1) + c % 2];
 #pragma unroll
-          for (int l = 0; l < kPerLane; ++l) cell.at[l] += weights[c / 4].at[c % 4] * value.at[l];
+          for (int l = 0; l < kPerLane; ++l)
+            cell.at[l] += edge.weights[c / 4].at[c % 4] * edge.value.at[l];
         }
       }
     }
   }
 
-  // Sums the batch for one tile of channels. A row's later batches add to what is stored.
-  __device__ void sum(float* patch, int first_channel, float start, bool adds) const {
-    PlaneTarget target{patch + first_channel,
-                       wide(),
-                       high(),
-                       width(),
-                       min(width() - first_channel, kChannels),
-                       adds,
-                       hint & 1};
-    Cursor next{shared_address(staged.weights), shared_address(staged.tags), staged.tags[0]};
-    Plane sums[2] = {};
-    sums[0][0][0].at[0] = start;
-    for (int z = 0; z < planes();) {
+  // Writes a plane, and moves on to the next.
+  __device__ void write(const Plane& plane, PlaneTarget& target) const {
+    if (!(hint & 16)) writer.write(plane, target);
+    target.data += hint & 8 ? p.chunk.size * 1024 : high() * wide() * width();
+  }
+
+  // Sums the batch for one tile of channels, and writes all planes but the last two, which it
+  // leaves in order.
+  __device__ void sum(Plane& even, Plane& odd, PlaneTarget& target) const {
+    Cursor edge(staged);
+    for (int z = 0;; z += 2) {
+      if (!(hint & 64)) add_edges(z, edge, even, odd);
+      if (z + 1 == plane_pairs()) return;
+      write(even, target);
+      memset(even, 0, sizeof(Plane));
+      if (!(hint & 64)) add_edges(z + 1, edge, odd, even);
+      if (z + 2 == plane_pairs()) return exchange(even, odd);
+      write(odd, target);
+      memset(odd, 0, sizeof(Plane));
+    }
+  }
+
+  __device__ static void exchange(Plane& a, Plane& b) {
 #pragma unroll
-      for (int lower = 0; lower < 2 && z < planes(); ++lower, ++z) {
-        if (z < plane_pairs()) add_edges(z, next, sums[lower], sums[1 - lower]);
-        if (adds && z == 0) writer.flush();
-        writer.write(sums[lower], target);
-        target.data += high() * wide() * width();
-#pragma unroll
-        for (int cell = 0; cell < kHigh * kWide; ++cell)
-          sums[lower][cell / kWide][cell % kWide] = {};
-      }
+    for (int cell = 0; cell < kHigh * kWide; ++cell) {
+      const Lane kept = a[cell / kWide][cell % kWide];
+      a[cell / kWide][cell % kWide] = b[cell / kWide][cell % kWide];
+      b[cell / kWide][cell % kWide] = kept;
     }
   }
 };
@@ -277,8 +283,9 @@ __global__ void __launch_bounds__(most_warps(kWide * kHigh * kPerLane) * kWarp, 
   const Builder<kWide, kHigh, kPerLane> builder{p, staged[warp_id], writers[warp_id], hint};
   const Lists& lists = p.geometry.lists;
   const int64_t warps = int64_t{gridDim.x} * block_warps;
-  const int64_t warp = int64_t{blockIdx.x} * block_warps + warp_id;
-  if (lane_id() == 0) builder.staged.tags[kBatch] = ~0U;
+  const int64_t warp = hint & 2 ? int64_t{warp_id} * gridDim.x + blockIdx.x
+                                : int64_t{blockIdx.x} * block_warps + warp_id;
+  if (lane_id() < 2) builder.staged.tags[kBatch + lane_id()] = ~0U << kKeyShift;
 
   const bool has_row = warp + lane_id() * warps < p.chunk.size;
   const int32_t own_i = has_row ? p.chunk[warp + lane_id() * warps] : 0;
@@ -286,29 +293,47 @@ __global__ void __launch_bounds__(most_warps(kWide * kHigh * kPerLane) * kWarp, 
   const unsigned valid = __ballot_sync(kAllLanes, own.valid);
 
   Feed feed(p.geometry, own_i, own);
-  Batch batch = feed.next();
-  for (int last_turn = -1; warp + batch.turn * warps < p.chunk.size;) {
-    const int turn = batch.turn, count = batch.count;
-    const int32_t columns[2] = {batch.edges[0].column, batch.edges[1].column};
-    float* patch = static_cast<float*>(p.patches) +
-                   (warp + turn * warps) * p.geometry.cells() * p.layout.width;
-    __syncwarp();
-    builder.fetch(columns, count, 0);
-    builder.sort(batch);
-    batch = feed.next();
-    if (hint & 2) builder.prefetch_features(batch);
-    for (int channel = 0;;) {
+  Batch next = feed.next();
+
+  // Each round sums one batch for one tile of channels; the first has none. The next round's fetch
+  // and sort go between the last writes, where the warp would otherwise wait.
+  int turn = -1, count = 0, channel = builder.width();
+  int32_t columns[2] = {};
+  bool adds = false;
+  do {
+    typename Builder<kWide, kHigh, kPerLane>::Plane sums[2] = {};
+    const bool has_batch = turn >= 0;
+    PlaneTarget target{
+        static_cast<float*>(p.patches) +
+            (warp + turn * warps) * (hint & 8 ? 16 : p.geometry.cells()) * p.layout.width + channel,
+        builder.wide(),
+        builder.high(),
+        builder.width(),
+        min(builder.width() - channel, builder.kChannels),
+        adds,
+        hint & 1};
+    if (has_batch) {
+      if ((valid >> turn & 1) == 0) sums[0][0][0].at[0] = poison<float>();
+      if (adds) builder.writer.flush();
       wait_for_copies();
       __syncwarp();
-      builder.sum(patch, channel, (valid >> turn & 1) != 0 ? 0 : poison<float>(),
-                  turn == last_turn);
-      channel += builder.kChannels;
-      if (channel >= builder.width()) break;
+      builder.sum(sums[0], sums[1], target);
       __syncwarp();
-      builder.fetch(columns, count, channel);
     }
-    last_turn = turn;
-  }
+    channel += builder.kChannels;
+    if (channel >= builder.width()) {
+      adds = next.turn == turn;
+      turn = next.turn, count = warp + turn * warps < p.chunk.size ? next.count : 0, channel = 0;
+      for (int half = 0; half < 2; ++half) columns[half] = next.edges[half].column;
+    }
+    if (!(hint & 32)) builder.fetch(columns, count, channel);
+    if (has_batch) builder.write(sums[0], target);
+    if (channel == 0) {
+      builder.sort(next);
+      next = feed.next();
+    }
+    if (has_batch && builder.planes() > 1) builder.write(sums[1], target);
+  } while (warp + turn * warps < p.chunk.size);
   builder.writer.flush();
 }
 
@@ -318,9 +343,10 @@ void run(const CudaContext& context, const PatchParams& p) {
   const auto kernel = sorted_patches_kernel<kWide, kHigh, kPerLane>;
   const int bytes = sizeof(Staged<kPerLane>) +
                     PlaneWriter<kWide, kHigh, kPerLane>::bytes(compiled_architecture(kernel));
-  const int64_t warps =
-      lesser<int64_t>(min(most_warps(kWide * kHigh * kPerLane), shared_bytes_limit() / bytes),
-                      ceil_div(p.chunk.size, context.multiprocessors));
+  const int64_t warps = lesser<int64_t>(
+      min(getenv("CC_WARPS") ? atoi(getenv("CC_WARPS")) : most_warps(kWide * kHigh * kPerLane),
+          shared_bytes_limit() / bytes),
+      ceil_div(p.chunk.size, context.multiprocessors));
   const int64_t waves = ceil_div(p.chunk.size, context.multiprocessors * warps * kWarp);
   launch(context, kernel,
          {waves * context.multiprocessors, static_cast<int>(warps * kWarp),
