@@ -76,6 +76,8 @@ struct PatchParams {
   PointRows<const void*> features;  // [columns, channels]
   PatchLayout layout;
   void* patches;  // [chunk, cells, width]
+
+  bool starts_early = false;  // allowed if the kernel before this one writes none of its inputs
 };
 
 // out[n] = in[chunk[n]], or zeros if that row has no edges: its values reach no result, so a NaN

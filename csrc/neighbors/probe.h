@@ -100,13 +100,18 @@ struct Probe {
     return ignore && (is_query(node.low, s) & is_query(node.high, s));
   }
 
-  // Whether every point of the box is a neighbour. Counting such boxes whole makes the refusal of
-  // an impossibly large result quick.
-  TORCH_OPS_HD bool swallows(const Node<T>& node, int s) const {
+  // No point of the box is further away.
+  TORCH_OPS_HD T farthest(const Node<T>& node, int s) const {
     const auto reach = [&](int a) {
       return larger(node.high[a][s] - at[a], at[a] - node.low[a][s]);
     };
-    return norm(reach(0), reach(1), reach(2)) <= limit && (!ignore || nearest(node, s) > 0);
+    return norm(reach(0), reach(1), reach(2));
+  }
+
+  // Whether every point of the box is a neighbour. Counting such boxes whole makes the refusal of
+  // an impossibly large result quick.
+  TORCH_OPS_HD bool swallows(const Node<T>& node, int s) const {
+    return farthest(node, s) <= limit && (!ignore || nearest(node, s) > 0);
   }
 
   // How many points of the query's cloud lie below a slot. `slot` counts through the whole level.

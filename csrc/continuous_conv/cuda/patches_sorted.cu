@@ -4,16 +4,15 @@
 // warp sorts a batch of edges by that cell and then runs one short loop for each cell, in which the
 // eight sums are fixed registers. It holds two planes of z; once the edges between them are done,
 // it stores the lower one. The features arrive in shared memory while the edges are mapped.
-#include <cstdlib>
+
 #include "common/async_copy.cuh"
 #include "continuous_conv/cuda/launchers.h"
 #include "continuous_conv/cuda/plane_writer.cuh"
-#include "continuous_conv/edges.h"
+#include "continuous_conv/cuda/row_feed.cuh"
 
 namespace torch_ops {
 namespace {
 
-constexpr int kBatch = 2 * kWarp;
 constexpr int kMaxSide = 6;
 constexpr int kMaxLine = 8;
 constexpr int kKeyShift = 16;
@@ -62,59 +61,6 @@ __device__ int2 ranks_of(const int (&keys)[2], int bits) {
   return {__popc(before[0][0]) + __popc(before[0][1]), __popc(before[1][0]) + __popc(before[1][1])};
 }
 
-// Up to 64 edges of one row, two for each lane.
-struct Batch {
-  int turn;  // which of the warp's rows
-  int count;
-  int32_t row;
-  Vector<float> centre;
-  RawEdge<float> edges[2];
-};
-
-// Hands a warp its batches. A warp has no other work while it waits, so both rounds of an edge's
-// loads start a batch ahead of their use. Lane l holds the warp's l-th row, so there are at
-// most 32.
-class Feed {
- public:
-  __device__ Feed(const Geometry& g, int32_t row, Row edges)
-      : g_(g), row_(row), edges_(edges), first_(__shfl_sync(kAllLanes, edges.begin, 0)) {
-    fetch_links();
-  }
-
-  __device__ Batch next() {
-    const int32_t row = __shfl_sync(kAllLanes, row_, turn_);
-    const Batch batch{turn_,
-                      count_,
-                      row,
-                      row_position<float>(g_, row),
-                      {fetch_edge<float>(g_, links_[0]), fetch_edge<float>(g_, links_[1])}};
-    first_ += kBatch;
-    if (first_ >= __shfl_sync(kAllLanes, edges_.end, turn_))
-      first_ = __shfl_sync(kAllLanes, edges_.begin, ++turn_);
-    fetch_links();
-    return batch;
-  }
-
- private:
-  __device__ void fetch_links() {
-    count_ = static_cast<int>(
-        lesser<int64_t>(kBatch, __shfl_sync(kAllLanes, edges_.end, turn_) - first_));
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int e = half * kWarp + lane_id();
-      links_[half] = e < count_ ? fetch_link(g_, first_ + e) : Link{};
-    }
-  }
-
-  const Geometry& g_;
-  int32_t row_;
-  Row edges_;
-  int64_t first_;
-  int turn_ = 0;
-  int count_;
-  Link links_[2];
-};
-
 // A plane has at most kWide x kHigh cells. With kHigh = 1 the filter has one cell along z, and its
 // lines along x take the place of the planes.
 template <int kWide, int kHigh, int kPerLane>
@@ -127,7 +73,6 @@ struct Builder {
   const PatchParams& p;
   Staged<kPerLane>& staged;
   PlaneWriter<kWide, kHigh, kPerLane>& writer;
-  int hint;
 
   __device__ int width() const { return static_cast<int>(p.layout.width); }
 
@@ -152,7 +97,8 @@ struct Builder {
         const int e = half * kWarp + first;
         if (first % 8 == 0 && e >= count) return;
         const uint32_t start = __shfl_sync(kAllLanes, starts[half], first + lane_id() / kLanes);
-        copy_async_if(e < wanted, to + e * sizeof(staged.features[0]), from + (start + channel / 4U));
+        copy_async_if(e < wanted, to + e * sizeof(staged.features[0]),
+                      from + (start + channel / 4U));
       }
     }
   }
@@ -237,8 +183,8 @@ struct Builder {
 
   // Writes a plane, and moves on to the next.
   __device__ void write(const Plane& plane, PlaneTarget& target) const {
-    if (!(hint & 16)) writer.write(plane, target);
-    target.data += hint & 8 ? p.chunk.size * 1024 : high() * wide() * width();
+    writer.write(plane, target);
+    target.data += high() * wide() * width();
   }
 
   // Sums the batch for one tile of channels, and writes all planes but the last two, which it
@@ -246,11 +192,11 @@ struct Builder {
   __device__ void sum(Plane& even, Plane& odd, PlaneTarget& target) const {
     Cursor edge(staged);
     for (int z = 0;; z += 2) {
-      if (!(hint & 64)) add_edges(z, edge, even, odd);
+      add_edges(z, edge, even, odd);
       if (z + 1 == plane_pairs()) return;
       write(even, target);
       memset(even, 0, sizeof(Plane));
-      if (!(hint & 64)) add_edges(z + 1, edge, odd, even);
+      add_edges(z + 1, edge, odd, even);
       if (z + 2 == plane_pairs()) return exchange(even, odd);
       write(odd, target);
       memset(odd, 0, sizeof(Plane));
@@ -274,17 +220,16 @@ constexpr int most_warps(int sums) {
 
 template <int kWide, int kHigh, int kPerLane>
 __global__ void __launch_bounds__(most_warps(kWide * kHigh * kPerLane) * kWarp, 1)
-    sorted_patches_kernel(const __grid_constant__ PatchParams p, int hint) {
+    sorted_patches_kernel(const __grid_constant__ PatchParams p) {
   extern __shared__ uint4 shared[];
   const int block_warps = blockDim.x / kWarp;
   auto* staged = reinterpret_cast<Staged<kPerLane>*>(shared);
   auto* writers = reinterpret_cast<PlaneWriter<kWide, kHigh, kPerLane>*>(staged + block_warps);
   const int warp_id = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
-  const Builder<kWide, kHigh, kPerLane> builder{p, staged[warp_id], writers[warp_id], hint};
+  const Builder<kWide, kHigh, kPerLane> builder{p, staged[warp_id], writers[warp_id]};
   const Lists& lists = p.geometry.lists;
   const int64_t warps = int64_t{gridDim.x} * block_warps;
-  const int64_t warp = hint & 2 ? int64_t{warp_id} * gridDim.x + blockIdx.x
-                                : int64_t{blockIdx.x} * block_warps + warp_id;
+  const int64_t warp = int64_t{blockIdx.x} * block_warps + warp_id;
   if (lane_id() < 2) builder.staged.tags[kBatch + lane_id()] = ~0U << kKeyShift;
 
   const bool has_row = warp + lane_id() * warps < p.chunk.size;
@@ -292,7 +237,8 @@ __global__ void __launch_bounds__(most_warps(kWide * kHigh * kPerLane) * kWarp, 
   const Row own = has_row ? lists.row(own_i) : Row{0, 0, true};
   const unsigned valid = __ballot_sync(kAllLanes, own.valid);
 
-  Feed feed(p.geometry, own_i, own);
+  start_dependents();
+  RowFeed feed(p.geometry, own_i, own);
   Batch next = feed.next();
 
   // Each round sums one batch for one tile of channels; the first has none. The next round's fetch
@@ -303,15 +249,13 @@ __global__ void __launch_bounds__(most_warps(kWide * kHigh * kPerLane) * kWarp, 
   do {
     typename Builder<kWide, kHigh, kPerLane>::Plane sums[2] = {};
     const bool has_batch = turn >= 0;
-    PlaneTarget target{
-        static_cast<float*>(p.patches) +
-            (warp + turn * warps) * (hint & 8 ? 16 : p.geometry.cells()) * p.layout.width + channel,
-        builder.wide(),
-        builder.high(),
-        builder.width(),
-        min(builder.width() - channel, builder.kChannels),
-        adds,
-        hint & 1};
+    PlaneTarget target{static_cast<float*>(p.patches) +
+                           (warp + turn * warps) * p.geometry.cells() * p.layout.width + channel,
+                       builder.wide(),
+                       builder.high(),
+                       builder.width(),
+                       min(builder.width() - channel, builder.kChannels),
+                       adds};
     if (has_batch) {
       if ((valid >> turn & 1) == 0) sums[0][0][0].at[0] = poison<float>();
       if (adds) builder.writer.flush();
@@ -326,13 +270,14 @@ __global__ void __launch_bounds__(most_warps(kWide * kHigh * kPerLane) * kWarp, 
       turn = next.turn, count = warp + turn * warps < p.chunk.size ? next.count : 0, channel = 0;
       for (int half = 0; half < 2; ++half) columns[half] = next.edges[half].column;
     }
-    if (!(hint & 32)) builder.fetch(columns, count, channel);
+    builder.fetch(columns, count, channel);
     if (has_batch) builder.write(sums[0], target);
     if (channel == 0) {
       builder.sort(next);
       next = feed.next();
     }
     if (has_batch && builder.planes() > 1) builder.write(sums[1], target);
+    if (!has_batch) wait_for_predecessor();
   } while (warp + turn * warps < p.chunk.size);
   builder.writer.flush();
 }
@@ -343,15 +288,13 @@ void run(const CudaContext& context, const PatchParams& p) {
   const auto kernel = sorted_patches_kernel<kWide, kHigh, kPerLane>;
   const int bytes = sizeof(Staged<kPerLane>) +
                     PlaneWriter<kWide, kHigh, kPerLane>::bytes(compiled_architecture(kernel));
-  const int64_t warps = lesser<int64_t>(
-      min(getenv("CC_WARPS") ? atoi(getenv("CC_WARPS")) : most_warps(kWide * kHigh * kPerLane),
-          shared_bytes_limit() / bytes),
-      ceil_div(p.chunk.size, context.multiprocessors));
+  const int64_t warps =
+      lesser<int64_t>(min(most_warps(kWide * kHigh * kPerLane), shared_bytes_limit() / bytes),
+                      ceil_div(p.chunk.size, context.multiprocessors));
   const int64_t waves = ceil_div(p.chunk.size, context.multiprocessors * warps * kWarp);
-  launch(context, kernel,
-         {waves * context.multiprocessors, static_cast<int>(warps * kWarp),
-          static_cast<size_t>(warps * bytes)},
-         p, getenv("CC_HINT") ? atoi(getenv("CC_HINT")) : 3);
+  const Grid grid{waves * context.multiprocessors, static_cast<int>(warps * kWarp),
+                  static_cast<size_t>(warps * bytes)};
+  p.starts_early ? launch_dependent(context, kernel, grid, p) : launch(context, kernel, grid, p);
 }
 
 bool is_flat(const Geometry& g) {

@@ -17,7 +17,6 @@ struct PlaneTarget {
   int width;     // from cell to cell
   int channels;  // of the tile
   bool adds;     // to what this warp has written there before
-  int hint;
 };
 
 // It lives in shared memory. All lanes call its functions together.
@@ -67,7 +66,8 @@ struct PlaneWriter {
             "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(out),
             "r"(from), "r"(bytes)
             : "memory");
-      } else if (to.hint) {
+      } else {
+        // Otherwise the patches would push the features out of L2.
         uint64_t policy;
         asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
         asm volatile(
@@ -75,10 +75,6 @@ struct PlaneWriter {
                 out),
             "r"(from), "r"(bytes), "l"(policy)
             : "memory");
-      } else {
-        asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(out),
-                     "r"(from), "r"(bytes)
-                     : "memory");
       }
     }
     asm volatile("cp.async.bulk.commit_group;" ::: "memory");

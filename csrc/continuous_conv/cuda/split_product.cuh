@@ -97,6 +97,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   __shared__ Barrier emptied[kStages];
   if (threadIdx.x < kStages) filled[threadIdx.x].start(1), emptied[threadIdx.x].start(kThreads);
   __syncthreads();
+  wait_for_predecessor();
+  start_dependents();
 
   // Blocks that read the same part of a follow each other.
   const auto across = static_cast<unsigned>(ceil_div(p.columns, kColumns));
@@ -207,8 +209,9 @@ template <bool kTransposed>
 void multiply(const CudaContext& context, const float* a, const Product& p) {
   const int64_t bytes = 4 * (kTransposed ? p.rows : p.depth);
   const int64_t blocks = ceil_div(p.rows, kRows) * ceil_div(p.columns, kColumns) * p.splits;
-  launch(context, product_kernel<kTransposed>, {blocks, kThreads, kStages * sizeof(Stage)}, p,
-         tile_map(a, kTransposed ? p.depth : p.rows, bytes, bytes, kTransposed ? kDepth : kRows));
+  launch_dependent(
+      context, product_kernel<kTransposed>, {blocks, kThreads, kStages * sizeof(Stage)}, p,
+      tile_map(a, kTransposed ? p.depth : p.rows, bytes, bytes, kTransposed ? kDepth : kRows));
 }
 
 }  // namespace torch_ops::split

@@ -120,6 +120,7 @@ __device__ __forceinline__ void visit(const P& probe, const Tree& tree, uint32_t
   const int s = lane_id();
   bool open = probe.in_cloud(kLevel, n * kFan + s);
   Candidate<T> mine{0, 0};  // above the tree's top, only the first slot is in the cloud
+  T spread = 0;
   if constexpr (kLevel == 0) {
     const Leaf<T>& leaf = leaf_of<T>(tree, n);
     mine = {probe.distance(leaf, s), leaf.index[s]};
@@ -128,9 +129,11 @@ __device__ __forceinline__ void visit(const P& probe, const Tree& tree, uint32_t
     const Node<T>& node = node_of<T>(tree, kLevel, n);
     mine = {probe.nearest(node, s), node.first[s]};
     open &= !probe.ignores(node, s);
+    spread = probe.farthest(node, s);
   }
-  // The order of the visits need not be exact, so a float's bits will do as the key.
-  const uint32_t closeness = ~bit_cast<uint32_t>(static_cast<float>(mine.distance));
+  // Boxes overlap, and of those around the query the tightest is the likeliest to hold its
+  // neighbours. The order of the visits need not be exact, so a float's bits will do as the key.
+  const uint32_t closeness = ~bit_cast<uint32_t>(static_cast<float>(mine.distance + spread / 16));
   while (true) {
     open = open && mine < best.worst;
     const int lane = first_lane(has_largest(closeness, open));
