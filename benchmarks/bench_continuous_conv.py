@@ -108,24 +108,46 @@ def searches() -> None:
         print_row(f"{side**3:,}", "shuffled" if shuffled else "lattice", *compared(ours, peer))
 
 
+def fluid_state(side: int) -> list[Tensor]:
+    positions, width = WORKLOADS.fluid_block(side) + 0.08, 2 * side * WORKLOADS.SPACING
+    return [x.cuda() for x in (positions, 0 * positions, *WORKLOADS.tank(width, width))]
+
+
+def train(network: torch.nn.Module, state: list[Tensor]) -> None:
+    torch.autograd.grad(network(*state)[0].square().mean(), list(network.parameters()))
+
+
 def fluid_network(network: torch.nn.Module, layers: str) -> None:
     network.cuda()  # the time does not depend on the weights
-
-    def train(*state: Tensor) -> None:
-        torch.autograd.grad(network(*state)[0].square().mean(), list(network.parameters()))
-
     columns = ("step", "Open3D", "ratio", "training step", "Open3D", "ratio")
     print_head(f"Fluid network in {layers}, searches included, ms", "particles", *columns)
     for side, (step, training) in zip(SIDES, OPEN3D_NETWORK, strict=True):
-        positions, width = WORKLOADS.fluid_block(side) + 0.08, 2 * side * WORKLOADS.SPACING
-        state = [x.cuda() for x in (positions, 0 * positions, *WORKLOADS.tank(width, width))]
+        state = fluid_state(side)
         with torch.no_grad():
             ours = gpu_time(partial(network, *state), runs_for(side))
         print_row(
             f"{side**3:,}",
             *compared(ours, step),
-            *compared(gpu_time(partial(train, *state), runs_for(side)), training),
+            *compared(gpu_time(partial(train, network, state), runs_for(side)), training),
         )
+
+
+class NoConvolution(torch.nn.Linear):
+    def forward(self, features: Tensor, *clouds: Tensor) -> Tensor:
+        return super().forward(features[: len(clouds[1])])
+
+
+def host_share(network: torch.nn.Module) -> None:
+    """How much of the smallest training step is torch's own."""
+    step = partial(gpu_time, partial(train, network.cuda(), fluid_state(SIDES[0])), 51)
+    print_head("Training step at 8,000 points, ms", "the network", "time")
+    print_row("as it is", step())
+    with torch.autograd.set_multithreading_enabled(False):
+        print_row("with backward on the calling thread", step())
+    for name, layer in network.named_children():
+        if isinstance(layer, torch_ops.nn.ContinuousConv):
+            setattr(network, name, NoConvolution(layer.in_channels, layer.out_channels).cuda())
+    print_row("with `nn.Linear` for each convolution", step())
 
 
 def on_cpu() -> None:
@@ -153,4 +175,5 @@ if __name__ == "__main__":
 
         fluid_network(FluidNetwork(), "our layers")
         fluid_network(Open3dNetwork(), "Open3D's layers")
+        host_share(FluidNetwork())
     on_cpu()

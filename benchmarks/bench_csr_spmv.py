@@ -122,8 +122,13 @@ def on_cpu(matrix: Tensor) -> tuple[float, ...]:
 
 def on_gpu(matrices: Matrices) -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    table("float32, µs", PRODUCTS, matrices, products)
-    table("float64, µs", PRODUCTS, ((name, a.double()) for name, a in matrices), products)
+    table("Sparse products, float32, µs", PRODUCTS, matrices, products)
+    table(
+        "Sparse products, float64, µs",
+        PRODUCTS,
+        ((name, a.double()) for name, a in matrices),
+        products,
+    )
     table("Real matrices at 30M entries, µs", PRODUCTS, real_matrices(30_000_000, "cuda"), products)
     table("Forward and both gradients, µs", ("planned", "torch", "ratio"), matrices, gradients)
     columns = ("k = 8", "torch", "ratio", "k = 64", "torch", "ratio")

@@ -50,7 +50,7 @@ def table_row(image: Tensor, dtype: torch.dtype, pad: bool = False, note: str = 
 
 def tables() -> None:
     columns = ("ours", "copy", "ours / copy", "OpenCV", "OpenCV / ours")
-    print_head("Integral image, µs", "batch x H x W", "types", *columns)
+    print_head("Integral tables, µs", "batch x H x W", "types", *columns)
     for shape, pixels, dtype in [*OPENCV, *DEFAULTS, *AWKWARD]:
         table_row(random_image(shape, pixels), dtype)
     image = random_image((1, 8200, 8203), uint8)

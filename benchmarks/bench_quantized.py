@@ -17,7 +17,7 @@ def random_bytes(rows: int, size: int, device: str = "cuda") -> Tensor:
 
 def products() -> None:
     columns = ("int8", "_int_mm", "ratio", "scaled", "bfloat16 matmul", "ratio", "4-bit b", "layer")
-    print_head("Products, µs", "M x N x K", *columns)
+    print_head("Quantized products, µs", "M x N x K", *columns)
     for m, n, k in SHAPES:
         a, b = random_bytes(m, k), random_bytes(n, k)
         ours = microseconds(partial(quantized_inner_product, a, b))

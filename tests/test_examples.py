@@ -1,6 +1,12 @@
+import runpy
+import string
+import sys
+from pathlib import Path
+
 import demo
 import momentum
 import poisson
+import pytest
 import sauvola
 import torch
 
@@ -32,3 +38,47 @@ def test_conjugate_gradients_solve_the_poisson_problem(device):
     u = torch.nn.functional.pad(x.view(side, side), (1, 1, 1, 1))
     around = u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]
     assert ((4 * u[1:-1, 1:-1] - around).flatten() * (side + 1) ** 2 - b).norm() < 1e-7 * b.norm()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "demo.py --steps 2 --output {output}.png",
+        "fluid.py {weights} --steps 3 --output {output}.gif",
+        "fluid_open3d.py {weights} --steps 2",
+        "momentum.py --steps 2 --output {output}.png",
+        "poisson.py --side 32 --output {output}.png",
+        "sauvola.py --output {output}.png",
+    ],
+    ids=lambda command: command.split()[0],
+)
+def test_runs_as_a_script(command, request, tmp_path, monkeypatch, capsys):
+    """deploy.py runs in tests/install, and distributed.py in test_deploy.py."""
+    data = request.getfixturevalue("data") if "{weights}" in command else tmp_path
+    places = {"output": tmp_path / "out", "weights": data / "fluid" / "pretrained_model_weights.pt"}
+    script, *arguments = (word.format(**places) for word in command.split())
+    monkeypatch.setattr(sys, "argv", [script, *arguments])
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(Path(demo.__file__).with_name(script)), run_name="__main__")
+    assert capsys.readouterr().out
+    assert "{output}" not in command or next(tmp_path.glob("out.*")).stat().st_size > 1000
+
+
+def test_embeddings_on_a_tiny_model(tmp_path, monkeypatch, capsys):
+    transformers = pytest.importorskip("transformers")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase]
+    words += [f"##{letter}" for letter in string.ascii_lowercase]
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(
+        tmp_path
+    )
+    monkeypatch.setattr(sys, "argv", ["embeddings.py", f"--model={tmp_path}", "--texts=600"])
+    runpy.run_module("embeddings", run_name="__main__")
+    cosines = [float(line.split()[-4]) for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert min(cosines) > 0.99

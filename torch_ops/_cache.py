@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-PACKAGE = Path(__file__).parent
+PACKAGE = Path(__file__).absolute().parent
 # An installed package carries the sources. In a checkout they lie beside it.
 SOURCES = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
 

@@ -99,9 +99,11 @@ class CsrMatrix:
 
     @property
     def shape(self) -> torch.Size:
+        """Rows and columns."""
         return torch.Size([self.size(0), self.size(1)])
 
     def size(self, dim: int) -> int:
+        """`shape[dim]`, also in TorchScript."""
         rows = self._crow_indices.size(0) - 1
         return ([self._columns, rows] if self._transposed else [rows, self._columns])[dim]
 
@@ -112,10 +114,12 @@ class CsrMatrix:
 
     @property
     def dtype(self) -> torch.dtype:
+        """Of the values."""
         return self._values.dtype
 
     @property
     def device(self) -> torch.device:
+        """Of the values and the structure."""
         return self._values.device
 
     @property

@@ -24,6 +24,7 @@ class IntegralImage(torch.nn.Module):
         return ", ".join(f"{name}={value}" for name, value in options.items() if value)
 
     def forward(self, image: Tensor) -> Tensor:
+        """`[..., H, W]` to its table."""
         return integral_image(image, self.dtype, self.pad, self.squared)
 
 
@@ -43,4 +44,5 @@ class BoxFilter(torch.nn.Module):
         return f"kernel_size={self.kernel_size}"
 
     def forward(self, image: Tensor) -> Tensor:
+        """`[..., H, W]` to the means of its windows."""
         return box_filter(image, self.kernel_size)

@@ -51,6 +51,7 @@ class QuantizedLinear(torch.nn.Module):
 
     @classmethod
     def from_float(cls, linear: torch.nn.Linear, bits: int = 8) -> "QuantizedLinear":
+        """A layer with the quantized weight and a copy of the bias of `linear`."""
         weight, bias = linear.weight.detach(), linear.bias
         layer = cls(
             weight.size(1), weight.size(0), bias is not None, bits, weight.device, weight.dtype
