@@ -271,3 +271,20 @@ def test_sparse_linear_parameters():
     assert repr(layer) == "SparseLinear(in_features=400, out_features=400, nnz=80200, bias=True)"
     layer.reset_parameters()
     assert layer.values.dtype == torch.float64 and 0.04 < layer.values[-400:].abs().max() <= 0.05
+
+
+@pytest.mark.cuda
+def test_a_plan_outlives_its_use_on_another_stream():
+    dense, y = torch.randn(300, 300, device="cuda"), torch.randn(300, device="cuda")
+    matrix, side = CsrMatrix(dense), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        expected = matrix.T @ y
+    torch.cuda.synchronize()
+    torch.cuda._sleep(200_000_000)
+    actual = matrix.T @ y
+    del matrix
+    with torch.cuda.stream(side):
+        overwritten = [torch.zeros(300 * 300, device="cuda") for _ in range(16)]
+    torch.cuda.synchronize()
+    assert torch.equal(actual, expected) and not overwritten[0].any()

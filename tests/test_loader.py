@@ -1,6 +1,8 @@
 """Which library an import chooses, on pretended machines. tests/install compiles for real."""
 
+import errno
 import os
+import platform
 import shutil
 
 import pytest
@@ -32,7 +34,7 @@ def test_architectures(machine, monkeypatch):
     assert _machine.buildable_architectures() == ""
     machine("nvcc", "Cuda compilation tools, release 13.2, V13.2.1")
     assert _machine.buildable_architectures() == _machine.PORTABLE
-    machine("nvidia-smi", "9.0\n8.6\n9.0")
+    machine("nvidia-smi", "9.0\n8.6\n6.1\n9.0")
     assert _machine.buildable_architectures() == "8.6;9.0a"
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5 8.0+PTX")
     assert _machine.buildable_architectures() == "7.5;8.0+PTX"
@@ -74,6 +76,21 @@ def test_a_cache_that_cannot_be_written(machine, tmp_path):
     (tmp_path / "cache").touch()
     with pytest.raises(ImportError, match="Set XDG_CACHE_HOME"):
         _library._cached()
+
+
+def test_a_file_system_without_locks(machine, monkeypatch):
+    def unsupported(*arguments):
+        raise OSError(errno.ENOSYS, "not implemented")
+
+    def compile_nothing(architectures, work, log):
+        (work / "library").touch()
+        return work / "library"
+
+    monkeypatch.setattr(_cache.fcntl, "flock", unsupported)
+    monkeypatch.setattr(_cache, "_compile", compile_nothing)
+    others = _cache.cached_path("").with_name(f"work-{platform.node()}.12345678")
+    others.mkdir(parents=True)
+    assert _library._cached().path.is_file() and others.is_dir()
 
 
 def test_a_failed_build_leaves_no_library(machine):

@@ -15,6 +15,7 @@ import sys
 import sysconfig
 import tempfile
 from pathlib import Path
+from typing import IO
 
 import torch
 
@@ -27,7 +28,8 @@ def cached_path(architectures: str) -> Path:
     """Where the library of these sources, this torch and these GPUs belongs."""
     facts = (torch.version.git_version, torch.version.cuda, platform.machine(), architectures)
     digest = hashlib.sha256(repr(facts).encode())
-    for source in [PACKAGE / "_build.py", *sorted(SOURCES.rglob("*.*"))]:
+    sources = sorted(x for x in SOURCES.rglob("[!.]*") if x.suffix in (".h", ".cpp", ".cu", ".cuh"))
+    for source in [PACKAGE / "_build.py", *sources]:
         digest.update(source.read_bytes())
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
     name = (
@@ -69,6 +71,18 @@ def _compile(architectures: str, work: Path, log: Path) -> Path:
     return work / "torch_ops" / "libtorch_ops.so"
 
 
+def _take(lock: IO[str]) -> bool:
+    """Waits for the lock. False on a file system without locks, as some clusters have."""
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        _say(f"waiting for another process that compiles into {Path(lock.name).parent}")
+        fcntl.flock(lock, fcntl.LOCK_EX)
+    except OSError:
+        return False
+    return True
+
+
 def compile_into_cache(architectures: str) -> Path:
     """The library's path. Of several processes that start together, one compiles."""
     path = cached_path(architectures)
@@ -84,18 +98,16 @@ def compile_into_cache(architectures: str) -> Path:
             "XDG_CACHE_HOME to a folder that it can write to"
         ) from error
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            _say(f"waiting for another process that compiles into {folder}")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        is_alone = _take(lock)
         if path.is_file():
             return path
-        for abandoned in folder.glob("work-*"):
+        # A lock may hold on this host only.
+        prefix = f"work-{platform.node()}."
+        for abandoned in folder.glob(f"{prefix}????????") if is_alone else ():
             shutil.rmtree(abandoned, ignore_errors=True)
         target = f"the GPU architectures {architectures}" if architectures else "the CPU alone"
         _say(f"compiling for torch {torch.__version__} and {target}, into {folder}")
         _say("this takes a few minutes, once")
-        with tempfile.TemporaryDirectory(prefix="work-", dir=folder) as work:
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=folder) as work:
             _compile(architectures, Path(work), folder / "build.log").replace(path)
     return path

@@ -21,7 +21,8 @@ def visible_gpus() -> list[str]:
     if shutil.which("nvidia-smi") is None:
         return []
     listed = _output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
-    return sorted(set(re.findall(r"^\d+\.\d$", listed, re.MULTILINE)))
+    found = set(re.findall(r"^\d+\.\d$", listed, re.MULTILINE))
+    return sorted(name for name in found if float(name) >= 7.5)  # an older card may drive a display
 
 
 def wanted_architectures() -> str:

@@ -4,6 +4,7 @@
 #include <ATen/Version.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <sys/mman.h>
 
 #include <atomic>
@@ -83,6 +84,10 @@ bool Launcher::can_wait() const {
   return true;
 }
 #endif
+
+c10::Stream current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
 
 DType dtype_of(const Tensor& tensor) {
   switch (tensor.scalar_type()) {

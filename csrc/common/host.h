@@ -43,6 +43,8 @@ class Launcher {
   std::vector<Tensor> scratch_;
 };
 
+c10::Stream current_stream(c10::Device device);
+
 DType dtype_of(const Tensor& tensor);
 
 // float32 for the 16-bit floats, otherwise the type itself.

@@ -56,6 +56,23 @@ c10::intrusive_ptr<Kind> cache_of(const Tensor& owner, const typename Kind::Key&
   return cache;
 }
 
+// What is kept may be used on another stream than it was made on, and the allocator must not hand
+// it out again while that still reads it. On its own stream this does nothing.
+void note_use(const Tensor& kept) {
+  if (kept.is_cuda())
+    c10::impl::VirtualGuardImpl(c10::kCUDA)
+        .recordDataPtrOnStream(kept.storage().data_ptr(), current_stream(kept.device()));
+}
+void note_use(const Plan& plan) {
+  for (const Tensor& part : plan.memory) note_use(part);
+}
+void note_use(const TransposePlan& both) {
+  note_use(both.transpose.structure.crow_indices);
+  note_use(both.transpose.structure.col_indices);
+  note_use(both.transpose.order);
+  note_use(both.plan);
+}
+
 template <class Result>
 std::shared_ptr<const Result> find(const Structure& s,
                                    std::shared_ptr<const Result> StructureCache::* member) {
@@ -69,6 +86,8 @@ std::shared_ptr<const Result> find(const Structure& s,
     if (!cache->offsets) s.check();
     cache->offsets = s.crow_indices.storage();
     result = std::make_shared<const Result>(s);
+  } else {
+    note_use(*result);
   }
   return result;
 }
@@ -127,13 +146,13 @@ Tensor find_reordered(const std::shared_ptr<const TransposePlan>& plan, const Te
     cache->captured = true;
     return cache->reordered.defined() ? cache->reordered : plan->transpose.reorder(values);
   }
-  const c10::Stream stream =
-      c10::impl::VirtualGuardImpl(values.device().type()).getStream(values.device());
+  const c10::Stream stream = current_stream(values.device());
   if (!cache->reordered.defined()) {
     cache->reordered = plan->transpose.reorder(values);
     if (!values.is_cpu()) cache->ready.emplace(values.device().type()).record(stream);
   } else if (auto& ready = cache->ready) {
     ready->block(stream);
+    note_use(cache->reordered);
   }
   return cache->reordered;
 }

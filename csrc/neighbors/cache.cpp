@@ -1,16 +1,10 @@
 #include "neighbors/cache.h"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include <array>
 #include <mutex>
 
 namespace torch_ops {
 namespace {
-
-c10::Stream current_stream(c10::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-}
 
 struct ListCache : c10::BackendMeta {
   ListCache(const Tensor& index, const Tensor& row_splits)

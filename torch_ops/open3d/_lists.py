@@ -38,6 +38,10 @@ def reduce_subarrays_sum(values: Tensor, row_splits: Tensor) -> Tensor:
     """One sum for each row. Empty values under rows that are not empty give `[0]`."""
     check_shape("values", values, "E")
     check_shape("row_splits", row_splits, "rows + 1")
+    if values.element_size() < 4:
+        raise RuntimeError(
+            f"values must have dtype int32, int64, float32 or float64, got {values.dtype}"
+        )
     if len(values) == 0 and len(row_splits) > 0 and row_splits[-1] > 0:
         return values.new_empty([0])
     sums = segment_reduce(constant(values), row_splits.to(values.device))
