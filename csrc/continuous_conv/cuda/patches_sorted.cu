@@ -234,8 +234,8 @@ __global__ void __launch_bounds__(most_warps(kWide * kHigh * kPerLane) * kWarp, 
 
   const bool has_row = warp + lane_id() * warps < p.chunk.size;
   const int32_t own_i = has_row ? p.chunk[warp + lane_id() * warps] : 0;
-  const Row own = has_row ? lists.row(own_i) : Row{0, 0, true};
-  const unsigned valid = __ballot_sync(kAllLanes, own.valid);
+  Row own = has_row ? lists.row(own_i) : Row{0, 0, true};
+  if (!own.valid) --own.end;  // its count of -1 marks it, since no register is free for a flag
 
   start_dependents();
   RowFeed feed(p.geometry, own_i, own);
@@ -257,7 +257,7 @@ __global__ void __launch_bounds__(most_warps(kWide * kHigh * kPerLane) * kWarp, 
                        min(builder.width() - channel, builder.kChannels),
                        adds};
     if (has_batch) {
-      if ((valid >> turn & 1) == 0) sums[0][0][0].at[0] = poison<float>();
+      if (count < 0) sums[0][0][0].at[0] = poison<float>();
       if (adds) builder.writer.flush();
       wait_for_copies();
       __syncwarp();
