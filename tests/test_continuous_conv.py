@@ -384,30 +384,6 @@ def test_enough_rows_to_fill_the_gpu(filters, dtype):
     assert_right(problem(70_000, [2, 0, 5, 1] * 17_500, filters), "cuda", dtype, OPERANDS)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("filters", [(4, 4, 4, 64, 64), (3, 3, 3, 126, 99)], ids=str)
-def test_stages_side_by_side(filters):
-    """Large clouds make the next chunk's patches during this one's product, and small ones not."""
-    size, part, rows = 120_000, 4000, [45, 0, 70, 55]
-    arguments = placed(problem(500, rows * (size // 4), filters), "cuda")
-    positions, index, splits = (arguments[k] for k in ("out_positions", "index", "row_splits"))
-
-    def of_part(function, first, part=part):
-        return function(
-            **arguments
-            | {
-                "out_positions": positions[first : first + part],
-                "index": index[splits[first] : splits[first + part]],
-                "row_splits": splits[: part + 1],
-            }
-        )
-
-    out = ours(**arguments)
-    assert_matches(out, torch.cat([of_part(ours, first) for first in range(0, size, part)]))
-    assert_matches(out[-200:], of_part(references.continuous_conv, size - 200, 200))
-    assert all(torch.equal(ours(**arguments), out) for _ in range(3))
-
-
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
 def test_channels_of_any_magnitude(scale, device):
     arguments = problem(rows=[45] * 9, filters=(4, 4, 4, 64, 64))

@@ -69,10 +69,6 @@ struct PatchLayout {
   int64_t width;  // the channels, padded with zeros for vector stores
 };
 
-// What a GPU kernel may do while the one before it still runs, if that writes none of its inputs:
-// read, or all of its work, if that one leaves its output alone too.
-enum class Overlap : uint8_t { None, Reads, All };
-
 // A bad edge, or broken row splits, make the row's patch NaN.
 struct PatchParams {
   Geometry geometry;
@@ -80,7 +76,8 @@ struct PatchParams {
   PointRows<const void*> features;  // [columns, channels]
   PatchLayout layout;
   void* patches;  // [chunk, cells, width]
-  Overlap overlap = Overlap::None;
+
+  bool starts_early = false;  // allowed if the kernel before this one writes none of its inputs
 };
 
 // out[n] = in[chunk[n]], or zeros if that row has no edges: its values reach no result, so a NaN

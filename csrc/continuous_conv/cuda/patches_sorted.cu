@@ -277,11 +277,9 @@ __global__ void __launch_bounds__(most_warps(kWide * kHigh * kPerLane) * kWarp, 
       next = feed.next();
     }
     if (has_batch && builder.planes() > 1) builder.write(sums[1], target);
-    if (!has_batch && p.overlap != Overlap::All) wait_for_predecessor();
+    if (!has_batch) wait_for_predecessor();
   } while (warp + turn * warps < p.chunk.size);
   builder.writer.flush();
-  // The next kernel takes the end of this one for the end of all before it.
-  if (blockIdx.x + 1 == gridDim.x) wait_for_predecessor();
 }
 
 template <int kWide, int kHigh, int kPerLane = kWide * kHigh <= 25 ? 2 : 1>
@@ -296,8 +294,7 @@ void run(const CudaContext& context, const PatchParams& p) {
   const int64_t waves = ceil_div(p.chunk.size, context.multiprocessors * warps * kWarp);
   const Grid grid{waves * context.multiprocessors, static_cast<int>(warps * kWarp),
                   static_cast<size_t>(warps * bytes)};
-  if (p.overlap == Overlap::None) return launch(context, kernel, grid, p);
-  launch_dependent(context, kernel, grid, p);
+  p.starts_early ? launch_dependent(context, kernel, grid, p) : launch(context, kernel, grid, p);
 }
 
 bool is_flat(const Geometry& g) {

@@ -89,50 +89,6 @@ struct SplitSweep {
   }
 };
 
-// The multiprocessors that should multiply while the others make patches, or 0.
-int product_share(const CudaContext& context, const SweepParams& p, const PatchParams& patches) {
-  if (p.filter_result.data != nullptr || p.column_values.dtype != DType::Float ||
-      takes_narrow_patches(patches) || !takes_sorted_patches(patches))
-    return 0;
-  const int64_t rows = p.geometry.lists.rows, cells = p.geometry.cells();
-  const int64_t length = cells * patches.layout.width,
-                across = ceil_div(p.outputs, split::kColumns);
-  // What a row costs one multiprocessor in each stage, in nanoseconds, when memory keeps up.
-  const int64_t edges = p.geometry.lists.entries / rows;
-  const int64_t product = across * length / 7;
-  const int64_t building = ceil_div(patches.layout.width, 64) * (23 * edges / 2 + 3 * cells);
-  int64_t share = context.multiprocessors * product / (product + building) / across * across;
-  if (const char* wanted = getenv("XS")) return atoi(wanted) / across * across;
-  const int64_t size = share / across * split::kRows;
-  const bool pays = length >= 2048 && rows >= 4 * size && 8 * size * length <= chunk_bytes(context);
-  return pays ? static_cast<int>(share) : 0;
-}
-
-// Both stages at once, each on its own multiprocessors: one chunk is multiplied while the patches
-// of the next go to a second buffer. Memory then never waits for the first stage's arithmetic.
-void run_side_by_side(const CudaContext& context, const SweepParams& p, PatchParams next,
-                      int share) {
-  CudaContext multiplying = context, building = context;
-  multiplying.multiprocessors = share;
-  building.multiprocessors -= share;
-  const int64_t rows = p.geometry.lists.rows, width = next.layout.width;
-  const int64_t length = p.geometry.cells() * width;
-  const int64_t size = share / ceil_div(p.outputs, split::kColumns) * split::kRows;
-  auto* buffers = context.scratch<float>(2 * size * length);
-  auto* sums =
-      context.scratch<float>(int64_t{context.multiprocessors} * split::kRows * split::kColumns);
-  const auto* filters = SplitSweep<float>{context, p, width, length, nullptr}.split_filters();
-  for (int64_t first = 0; first < rows; first += size) {
-    float* patches = buffers + first / size % 2 * size * length;
-    next.chunk = {p.order, first, lesser(size, rows - first)};
-    next.patches = patches;
-    next.overlap = first > 0 ? Overlap::All : Overlap::None;
-    build_patches(first > 0 ? building : context, next);
-    SplitSweep<float>{first + size < rows ? multiplying : context, p, width, length, patches}
-        .store_row_results(next.chunk, filters, sums);
-  }
-}
-
 }  // namespace
 
 bool takes_split_sweep(const SweepParams& p, PatchLayout layout) {
@@ -141,10 +97,6 @@ bool takes_split_sweep(const SweepParams& p, PatchLayout layout) {
 
 void run_split_sweep(const CudaContext& context, const SweepParams& p,
                      PointRows<const void*> features) {
-  const PatchParams all{p.geometry, {}, features, {DType::Float, features.channels}, nullptr};
-  if (const int share = product_share(context, p, all))
-    return run_side_by_side(context, p, all, share);
-
   const int64_t rows = p.geometry.lists.rows;
   const int64_t length = p.geometry.cells() * features.channels;
   // A row's patch, its sums, and its values in two parts.
@@ -166,12 +118,9 @@ void run_split_sweep(const CudaContext& context, const SweepParams& p,
     const split::Parts* filters = nullptr;
     for (int64_t first = 0; first < rows; first += size) {
       const Chunk chunk{p.order, first, lesser(size, rows - first)};
-      build_patches(context, {p.geometry,
-                              chunk,
-                              features,
-                              {DType::Float, features.channels},
-                              patches,
-                              first > 0 ? Overlap::Reads : Overlap::None});
+      build_patches(
+          context,
+          {p.geometry, chunk, features, {DType::Float, features.channels}, patches, first > 0});
       if (p.row_result != nullptr) {
         if (first == 0) filters = sweep.split_filters();
         sweep.store_row_results(chunk, filters, sums);
