@@ -9,10 +9,10 @@ from torch import Tensor
 def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
     """A name in `shape` stands for any size."""
     sizes = tensor.shape
-    if len(sizes) != len(shape) or any(
-        not isinstance(wanted, str) and wanted != size
-        for wanted, size in zip(shape, sizes, strict=True)
-    ):
+    fits = len(sizes) == len(shape)
+    for axis, wanted in enumerate(shape):
+        fits = fits and (isinstance(wanted, str) or wanted == sizes[axis])
+    if not fits:
         raise RuntimeError(
             f"{name} must have shape [{', '.join(map(str, shape))}], "
             f"got invalid shape {list(sizes)}"
@@ -22,6 +22,11 @@ def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
 def constant(tensor: Tensor) -> Tensor:
     """Open3D differentiates by features and filters alone, and models were tuned on that."""
     return tensor.detach() if tensor.requires_grad else tensor
+
+
+def scalar(tensor: Tensor) -> Tensor:
+    """The one element, with no axes."""
+    return tensor.squeeze() if tensor.ndim else tensor
 
 
 def optional(tensor: Tensor | None, like: Tensor) -> Tensor | None:

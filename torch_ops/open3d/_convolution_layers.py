@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ops.open3d._arguments import scalar
 from torch_ops.open3d._convolutions import continuous_conv, continuous_conv_transpose
 from torch_ops.open3d._search_layers import FixedRadiusSearch, RadiusSearch
 from torch_ops.open3d.classes import RaggedTensor, unpacked
@@ -14,13 +15,15 @@ Function = Callable[[Tensor], Tensor]
 Initializer = Callable[[Tensor], object]
 Cloud = Tensor | RaggedTensor
 
+_ABSENT = torch.empty(0, device="cpu")
+
 
 def _uniform(tensor: Tensor) -> None:
     torch.nn.init.uniform_(tensor, -0.05, 0.05)
 
 
 def _given(tensor: Tensor | None = None) -> Tensor:
-    return torch.empty(0, device="cpu") if tensor is None else tensor
+    return _ABSENT if tensor is None else tensor
 
 
 def _lengths(value: Any, positions: Tensor) -> Tensor:
@@ -70,19 +73,16 @@ class _Convolution(torch.nn.Module):
 
     def _convolve(self, operator: Callable[..., Tensor], check: bool, **values: Any) -> Tensor:
         """Calls the operator, and leaves what Open3D leaves for its users to look at."""
-        self._conv_values = {
-            "filters": self.kernel,
-            "offset": self.offset,
-            "normalize": self.normalize,
-            **values,
-        }
-        self._avg_neighbors = len(values["neighbors_index"]) / max(len(values["out_positions"]), 1)
-        self._conv_output = operator(**self._conv_values, check=check)
-        return self._conv_output
+        values.update(filters=self.kernel, offset=self.offset, normalize=self.normalize)
+        out = operator(**values, check=check)
+        mean = values["neighbors_index"].numel() / max(out.shape[0], 1)
+        # Small clouds wait for the host, and a module's own assignment is slow.
+        vars(self).update(_conv_values=values, _conv_output=out, _avg_neighbors=mean)
+        return out
 
     def _finish(self, out: Tensor) -> Tensor:
-        if self.bias is not None:
-            out += self.bias
+        if (bias := self.bias) is not None:
+            out += bias
         return out if self.activation is None else self.activation(out)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -102,6 +102,8 @@ class ContinuousConv(_Convolution):
         kernel: `[*kernel_size, in_channels, filters]`
         nns: the result of the last search, with distances if there is a window.
     """
+
+    nns: Any
 
     def __init__(
         self,
@@ -165,9 +167,9 @@ class ContinuousConv(_Convolution):
                 f"got invalid shape {list(extents.shape)}"
             )
         is_fixed = extents.numel() == 1
-        radius = extents.reshape(()) / 2 if is_fixed else extents / 2
+        radius = (scalar(extents) if is_fixed else extents) / 2
         search = self.fixed_radius_search if is_fixed else self.radius_search
-        self.nns = search(inp_positions, out_positions, radius)
+        vars(self)["nns"] = search(inp_positions, out_positions, radius)
         if self.window_function is None:
             return None
         distance = self.nns.neighbors_distance

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_ops.open3d._arguments import check_shape, constant, optional
+from torch_ops.open3d._arguments import check_shape, constant, optional, scalar
 
 
 def _geometry(
@@ -21,7 +21,7 @@ def _geometry(
     check_shape("offset", offset, 3)
     device = inp_positions.device
     # A single number on the CPU needs no copy.
-    extents = extents.reshape(()) if extents.numel() == 1 and extents.is_cpu else extents.to(device)
+    extents = scalar(extents) if extents.numel() == 1 and extents.is_cpu else extents.to(device)
     return (
         constant(inp_positions),
         constant(out_positions),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_ops._arguments import as_tensor
-from torch_ops.open3d._arguments import check_shape, constant, result_type
+from torch_ops.open3d._arguments import check_shape, constant, result_type, scalar
 
 _FIELDS = ("neighbors_index", "neighbors_row_splits", "neighbors_distance")
 _FixedRadius = result_type("fixed_radius_search", *_FIELDS)
@@ -33,7 +33,7 @@ def _search(
 ) -> _Lists:
     check_shape("points", points, "N", 3)
     splits: list[Tensor | None] = [None, None]
-    if any(given is not None for given in row_splits):
+    if row_splits[0] is not None or row_splits[1] is not None:
         splits = [
             (torch.tensor([0, len(cloud)]) if given is None else given).to(points.device)
             for cloud, given in zip((points, queries), row_splits, strict=True)
@@ -103,7 +103,7 @@ def fixed_radius_search(
     bound = constant(as_tensor(radius))
     if bound.numel() != 1:
         raise RuntimeError(f"radius must be one number, got invalid shape {list(bound.shape)}")
-    bound = bound.reshape(()) if bound.is_cpu else bound.reshape(()).to(points.device)
+    bound = scalar(bound if bound.is_cpu else bound.to(points.device))
     lists = _search(
         torch.ops.torch_ops.radius_search,
         points,
