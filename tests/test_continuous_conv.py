@@ -95,8 +95,12 @@ def assert_right(arguments, device, dtype=torch.float32, wanted=None):
     expected = results(
         references.continuous_conv, placed(arguments, device, torch.float64), wanted, grad
     )
-    for actual, right in zip(results(ours, arguments, wanted, grad), expected, strict=True):
-        assert_matches(actual, right, TOLERANCE[dtype])
+    actual = results(ours, arguments, wanted, grad)
+    for name, value, right in zip(("out", *wanted), actual, expected, strict=True):
+        # Normalising can cancel the importances exactly, and the reference then holds only noise.
+        cancels = name == "neighbors_importance" and arguments.get("normalize")
+        is_noise = cancels and bool((right.abs() < 1e-13).all())
+        assert_matches(value, right, TOLERANCE[dtype], least_scale=1 if is_noise else 0)
 
 
 @pytest.mark.parametrize("number", range(72))

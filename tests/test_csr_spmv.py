@@ -53,7 +53,8 @@ def assert_right(function, structure, trailing, dtype, device):
         torch.use_deterministic_algorithms(False)
     for ours, right in zip(actual, with_gradients(references.csr_spmv, *arguments), strict=True):
         assert ours.dtype == dtype
-        assert_matches(ours, right)
+        # A lone sum can cancel by chance, so it is held to the usual size of so many terms.
+        assert_matches(ours, right, least_scale=len(col) ** 0.5 if right.numel() == 1 else 0)
 
 
 @both_ways
