@@ -109,3 +109,12 @@ def round_trip(x: torch.Tensor):
 def test_converted_functions(convert, device):
     x = torch.randn(5, 21, device=device)
     torch.testing.assert_close(convert(round_trip)(x), round_trip(x))
+
+
+@pytest.mark.parametrize("group_size", [11, 2**40, 2**63 - 1])
+def test_a_group_longer_than_the_row_is_the_row(group_size, device):
+    x = torch.randn(3, 10, device=device)
+    values, scale, _ = quantize(x, group_size=group_size)
+    assert_matches(scale.flatten(), x.abs().amax(1) / 127)
+    assert torch.equal(values, quantize(x, per="row")[0])
+    assert_matches(dequantize(values, scale, group_size=group_size), values * scale)

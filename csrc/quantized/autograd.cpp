@@ -26,7 +26,8 @@ Tensor steps_of(const Tensor& packed, int64_t bits, const OptionalTensor& zero_p
 Tensor by_group(const Tensor& grad, const Tensor& a, const Tensor& b_steps,
                 const c10::SymInt& group) {
   const Tensor terms = grad.t().mm(a) * b_steps;
-  return group > 0 ? split_groups(terms, group).sum(-1) : terms.sum(-1, true);
+  return group > 0 ? split_groups(terms, fitted_group(group, terms.sym_size(-1))).sum(-1)
+                   : terms.sum(-1, true);
 }
 
 struct Product : torch::autograd::Function<Product> {

@@ -96,10 +96,11 @@ std::tuple<Tensor, Tensor, Tensor> quantize(const Tensor& x, const OptionalTenso
   } else {
     if (by_row) check_has_axis({"x", x});
     // A 0 is added to each set, so that 0 is in its range and an empty one has a range.
-    const Tensor sets = at::constant_pad_nd(group_size ? split_groups(real, *group_size)
-                                            : by_row   ? real
-                                                       : real.flatten(),
-                                            {0, 1});
+    const Tensor sets = at::constant_pad_nd(
+        group_size ? split_groups(real, fitted_group(*group_size, real.sym_size(-1)))
+        : by_row   ? real
+                   : real.flatten(),
+        {0, 1});
     const double least = real.scalar_type() == at::kDouble ? std::numeric_limits<double>::min()
                                                            : std::numeric_limits<float>::min();
     if (dtype == at::kChar) {
@@ -187,6 +188,11 @@ Tensor unpack_int4(const Tensor& packed, std::optional<c10::SymInt> length) {
   return first_elements(at::stack({low, packed.bitwise_right_shift(4)}, -1), 2, std::move(length));
 }
 
+c10::SymInt fitted_group(const c10::SymInt& group, const c10::SymInt& length) {
+  const auto size = group.maybe_as_int(), most = length.maybe_as_int();
+  return size && most ? std::min(*size, std::max<int64_t>(*most, 1)) : group;
+}
+
 Tensor split_groups(const Tensor& x, const c10::SymInt& group) {
   const c10::SymInt groups = (x.sym_size(-1) + group - 1) / group;
   std::vector<c10::SymInt> shape = x.sym_sizes().vec();
@@ -214,7 +220,7 @@ Tensor spread_groups(const Tensor& by_group, const c10::SymInt& group, const c10
 
 c10::SymInt check_groups(const char* name, const c10::SymInt& groups, const c10::SymInt& length,
                          std::optional<int64_t> group_size) {
-  const c10::SymInt size = group_size                   ? *group_size
+  const c10::SymInt size = group_size                   ? fitted_group(*group_size, length)
                            : groups == 0 || length == 0 ? 1
                                                         : length / groups;
   TORCH_CHECK(groups == 1 || (size > 0 && (group_size ? (length + size - 1) / size == groups

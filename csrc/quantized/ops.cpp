@@ -45,7 +45,8 @@ void check_product(const QuantizedProduct& p) {
   const bool grouped = p.group > 0;
   TORCH_CHECK(!grouped || (p.b_bits == 4 && p.b_scale && !p.c),
               "groups must have bits=4, a b_scale and no c, got bits=", p.b_bits);
-  const c10::SymInt groups = grouped ? (p.length + p.group - 1) / p.group : 1;
+  const c10::SymInt group = fitted_group(p.group, p.length);
+  const c10::SymInt groups = grouped ? (p.length + group - 1) / group : 1;
   const c10::SymInt m = p.a.sym_size(0);
   const c10::SymInt n = p.b.sym_size(0);
   check_per_row("a_scale", p.a_scale, kFloatTypes, m, 1, p.a);

@@ -48,6 +48,8 @@ Tensor with_flat_product(const Tensor& a, const Tensor& b, const OptionalTensor&
 
 // These are made of dispatcher calls. See conversions.cpp.
 Tensor unpack_int4(const Tensor& packed, std::optional<c10::SymInt> length);
+// A group longer than the row is the row. That keeps padding small, and sums of sizes in range.
+c10::SymInt fitted_group(const c10::SymInt& group, const c10::SymInt& length);
 // [..., K] to [..., groups, group], with zeros at the end.
 Tensor split_groups(const Tensor& x, const c10::SymInt& group);
 // [..., groups] to [..., length].

@@ -29,7 +29,7 @@ void scan(const NearestCodes p, int64_t first_query, int64_t begin, int64_t end,
   std::array<int64_t, kLanes> worst{};  // 0 in the lanes without a query
   for (int64_t l = 0; l < std::min<int64_t>(kLanes, p.queries.rows - first_query); ++l) {
     const uint8_t* query = p.queries.data + (first_query + l) * p.queries.stride;
-    for (int64_t w = 0; w <= words; ++w)
+    for (int64_t w = 0; w < words + (rest > 0 ? 1 : 0); ++w)
       queries[w * kLanes + l] = word_at(query + 8 * w, w < words ? 8 : rest);
     worst[l] = kNoMatch.first;
   }
