@@ -22,6 +22,7 @@ struct Staged {
   Pack<float, 4> features[kBatch][kPerLane * kWarp / 4];  // in the list's order
   Pack<float, 4> weights[2][kBatch];                      // by plane, in sorted order
   uint32_t tags[kBatch + 4];  // sorted: the key, then the offset of the features
+  int32_t rows[kWarp];
 };
 
 // Loads by a shared_address, which keeps the compiler from working the address out anew.
@@ -238,7 +239,7 @@ __global__ void __launch_bounds__(most_warps(kWide * kHigh * kPerLane) * kWarp, 
   if (!own.valid) --own.end;  // its count of -1 marks it, since no register is free for a flag
 
   start_dependents();
-  RowFeed feed(p.geometry, own_i, own);
+  RowFeed feed(p.geometry, own_i, own, builder.staged.rows);
   Batch next = feed.next();
 
   // Each round sums one batch for one tile of channels; the first has none. The next round's fetch

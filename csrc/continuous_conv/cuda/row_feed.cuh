@@ -18,17 +18,19 @@ struct Batch {
 };
 
 // Hands a warp its batches. A warp has no other work while it waits, so both rounds of an edge's
-// loads start a batch ahead of their use. Lane l holds the warp's l-th row, so there are at
-// most 32.
+// loads start a batch ahead of their use. Lane l brings the warp's l-th row, so there are at
+// most 32. The rows' numbers go to shared memory, as they would otherwise be spilled.
 class RowFeed {
  public:
-  __device__ RowFeed(const Geometry& g, int32_t row, Row edges)
-      : g_(g), row_(row), edges_(edges), first_(__shfl_sync(kAllLanes, edges.begin, 0)) {
+  __device__ RowFeed(const Geometry& g, int32_t row, Row edges, int32_t (&rows)[kWarp])
+      : g_(g), rows_(rows), edges_(edges), first_(__shfl_sync(kAllLanes, edges.begin, 0)) {
+    rows[lane_id()] = row;
+    __syncwarp();
     fetch_links();
   }
 
   __device__ Batch next() {
-    const int32_t row = __shfl_sync(kAllLanes, row_, turn_);
+    const int32_t row = rows_[turn_ & (kWarp - 1)];
     const Batch batch{turn_,
                       count_,
                       row,
@@ -53,7 +55,7 @@ class RowFeed {
   }
 
   const Geometry& g_;
-  int32_t row_;
+  const int32_t* rows_;
   Row edges_;
   int64_t first_;
   int turn_ = 0;
