@@ -250,12 +250,13 @@ def test_bad_input_raises(op, device):
     assert_right(op, inputs)
 
 
-@pytest.mark.cuda
 @each()
-def test_mixed_devices_raise(op):
-    inputs = inputs_for(op, "cuda")
+def test_mixed_devices_raise(op, device):
+    """Without a GPU, the meta device is the other one."""
+    on_cpu = inputs_for(op, "cpu")
+    inputs = {name: x.to("meta" if device == "cpu" else device) for name, x in on_cpu.items()}
     for name in list(inputs)[1:]:
-        raw, arguments = op.raw(*{**inputs, name: inputs[name].cpu()}.values())
+        raw, arguments = op.raw(*{**inputs, name: on_cpu[name]}.values())
         with pytest.raises(RuntimeError, match=f"{name} must be on the device of"):
             raw(*arguments)
 

@@ -186,7 +186,7 @@ Tensor normalisers(const Convolution& c, const at::TensorOptions& real) {
 // mappings keep it there, and the volume-preserving one then preserves areas.
 void add_missing_axes(Convolution& c) {
   const int dimensions = check_dimensions({"inp_positions", c.inp_positions}, "N");
-  c.period = full_period(c.period, dimensions, {"inp_positions", c.inp_positions},
+  c.period = full_period(c.period, dimensions, {"features", c.features},
                          accumulation_type(c.features.scalar_type()));
   if (dimensions == 3) return;
   if (dimensions == 2) check_shape({"filters", c.filters}, {"Ky", "Kx", "Cin", "Cout"});

@@ -17,14 +17,14 @@ Tensor with_three_axes(const Tensor& tensor, double value) {
   return at::constant_pad_nd_symint(tensor, {0, 3 - tensor.sym_size(-1)}, value);
 }
 
-OptionalTensor full_period(const OptionalTensor& period, int dimensions, Arg positions,
+OptionalTensor full_period(const OptionalTensor& period, int dimensions, Arg like,
                            at::ScalarType type) {
   if (!period) return std::nullopt;
   const Arg arg{"period", *period};
   check_dtype(arg, {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16, at::kInt, at::kLong});
   if (period->dim() > 1 || period->sym_numel() != 1) check_shape(arg, {dimensions});
-  if (!is_number(*period)) check_device(arg, positions);
-  return with_three_axes(period->to(positions.tensor.device(), type).expand({dimensions}));
+  if (!is_number(*period)) check_device(arg, like);
+  return with_three_axes(period->to(like.tensor.device(), type).expand({dimensions}));
 }
 
 Tensor periods_crossed(const Tensor& displacement, const Tensor& period) {

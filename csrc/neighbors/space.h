@@ -13,8 +13,8 @@ int check_dimensions(Arg positions, const char* count);
 // Pads the last axis to 3.
 Tensor with_three_axes(const Tensor& tensor, double value = 0);
 
-// From a number, [1] or [dimensions] to [3], beside `positions`.
-OptionalTensor full_period(const OptionalTensor& period, int dimensions, Arg positions,
+// From a number, [1] or [dimensions] to [3], on the device of `like`.
+OptionalTensor full_period(const OptionalTensor& period, int dimensions, Arg like,
                            at::ScalarType type);
 
 // How many periods to take from displacements [E, 3] to reach the nearest image. It has no
