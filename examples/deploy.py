@@ -34,7 +34,7 @@ def main() -> None:
     if not hasattr(torch.jit, "script"):
         parser.error(f"torch {torch.__version__} cannot write TorchScript. Save with torch 2.11")
     args.output.parent.mkdir(parents=True, exist_ok=True)
-    torch.jit.save(torch.jit.script(Model()), args.output)
+    torch.jit.script(Model()).save(str(args.output))
     print(f"saved {args.output}")
 
 
