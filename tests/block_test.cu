@@ -4,7 +4,7 @@
 #include <numeric>
 #include <vector>
 
-#include "common/cuda.cuh"
+#include "common/cuda/launch.cuh"
 
 using namespace torch_ops;
 

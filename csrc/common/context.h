@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <functional>
 
+#include "common/chip.h"
+
 struct CUstream_st;
 
 namespace torch_ops {
@@ -23,7 +25,7 @@ struct CpuContext : Context {};
 
 struct CudaContext : Context {
   CUstream_st* stream;
-  int multiprocessors;
+  Chip chip;
 };
 
 // Copies from the device once its earlier work is done. Defined in host.cpp.

@@ -14,7 +14,7 @@
 #include <c10/cuda/CUDAStream.h>
 #endif
 
-#include "common/cpu.h"
+#include "common/cpu/parallel.h"
 
 namespace torch_ops {
 
@@ -64,10 +64,8 @@ void* Launcher::allocate(int64_t bytes) {
 
 #ifdef TORCH_OPS_WITH_CUDA
 CudaContext Launcher::cuda_context(const Context& base) const {
-  int multiprocessors = 0;
-  C10_CUDA_CHECK(
-      cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device_.index()));
-  return {base, c10::cuda::getCurrentCUDAStream(device_.index()).stream(), multiprocessors};
+  return {base, c10::cuda::getCurrentCUDAStream(device_.index()).stream(),
+          cuda_chip(device_.index())};
 }
 
 void copy_to_host(const CudaContext& context, void* to, const void* from, size_t bytes) {

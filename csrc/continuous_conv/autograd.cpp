@@ -6,7 +6,7 @@
 #include "neighbors/space.h"
 #include "segments/ops.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 namespace {
 
 // The differentiable inputs, after the three operands.
@@ -22,9 +22,10 @@ void accumulate(Tensor& total, const Tensor& part) {
 Tensor reduce_to_extents(const Convolution& c, Tensor by_edge) {
   if (c.extents.dim() < 2 || c.extents.sym_size(1) == 1) by_edge = by_edge.sum(1);
   const bool shared = c.extents.dim() == 0 || c.extents.sym_size(0) == 1;
-  const Tensor sums = shared         ? by_edge.sum(0)
-                      : c.transposed ? call::scatter_sum(by_edge, c.index, c.features.sym_size(0))
-                                     : call::segment_sum(by_edge, c.row_splits);
+  const Tensor sums = shared ? by_edge.sum(0)
+                      : c.transposed
+                          ? segments::call::scatter_sum(by_edge, c.index, c.features.sym_size(0))
+                          : segments::call::segment_sum(by_edge, c.row_splits);
   return sums.reshape_symint(c.extents.sym_sizes()).to(c.extents.options());
 }
 
@@ -43,16 +44,18 @@ void add_geometry_gradients(const Convolution& c, const Needs& needs, Gradients&
   if (wanted == EdgeGradients{}) return;
   const std::vector<Tensor> parts = call::convolve_edge_gradients(c, wanted);
   if (needs[kInpPositions])
-    accumulate(totals[kInpPositions], call::scatter_sum(parts[0], c.index, c.features.sym_size(0)));
+    accumulate(totals[kInpPositions],
+               segments::call::scatter_sum(parts[0], c.index, c.features.sym_size(0)));
   if (needs[kOutPositions])
-    accumulate(totals[kOutPositions], -call::segment_sum(parts[0], c.row_splits));
+    accumulate(totals[kOutPositions], -segments::call::segment_sum(parts[0], c.row_splits));
   if (needs[kPeriod]) {
     const auto real = [&](const Tensor& positions) { return positions.to(parts[0].scalar_type()); };
     const Tensor displacement =
-        call::gather(real(c.inp_positions), c.index) -
-        call::segment_expand(real(c.out_positions), c.row_splits, c.index.sym_size(0));
-    accumulate(totals[kPeriod],
-               -(periods_crossed(displacement, c.period.value_or(Tensor())) * parts[0]).sum(0));
+        segments::call::gather(real(c.inp_positions), c.index) -
+        segments::call::segment_expand(real(c.out_positions), c.row_splits, c.index.sym_size(0));
+    accumulate(
+        totals[kPeriod],
+        -(neighbors::periods_crossed(displacement, c.period.value_or(Tensor())) * parts[0]).sum(0));
   }
   auto part = parts.begin() + (wanted[kByPosition] ? 1 : 0);
   if (needs[kExtents]) accumulate(totals[kExtents], reduce_to_extents(c, *part++));
@@ -140,4 +143,4 @@ TORCH_LIBRARY_IMPL(torch_ops, Autograd, library) {
   library.impl("_convolve_edge_gradients", torch::autograd::autogradNotImplementedFallback());
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

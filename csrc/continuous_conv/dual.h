@@ -4,7 +4,7 @@
 
 #include "common/scalar.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 
 template <class T>
 struct Dual {
@@ -127,4 +127,4 @@ TORCH_OPS_HD Dual<T> unit_atan(const Dual<T>& x) {
   return chain(x, unit_atan(x.value), T(4 / kPi) / (1 + x.value * x.value));
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

@@ -3,7 +3,7 @@
 
 #include "continuous_conv/edges.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 
 // The term is weight * window(q) * sum over corners of corner weight(t(q)) * dot(cell's gradient,
 // feature). One or more threads share it: dot(a, b) gives a thread's part of a dot product over the
@@ -56,4 +56,4 @@ TORCH_OPS_HD void edge_gradient(const EdgeGradientParams& p, int64_t n, int64_t 
   }
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

@@ -3,7 +3,7 @@
 
 #include "continuous_conv/filter_space.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 
 // An edge as it is read from memory.
 template <class T>
@@ -229,4 +229,4 @@ struct Corners {
   }
 };
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

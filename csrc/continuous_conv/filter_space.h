@@ -6,7 +6,7 @@
 #include "continuous_conv/dual.h"
 #include "continuous_conv/kernels.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 
 template <class N>
 struct Vector {
@@ -81,4 +81,4 @@ TORCH_OPS_HD N window_at(Window window, const Vector<N>& q) {
   }
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

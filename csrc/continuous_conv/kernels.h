@@ -5,7 +5,7 @@
 #include "common/context.h"
 #include "common/lists.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 
 enum class Mapping { Identity, Radial, VolumePreserving };
 enum class Interpolation { Linear, LinearBorder, Nearest };
@@ -175,4 +175,4 @@ void spatial_order(const CudaContext&, const Geometry&, DType, int32_t* order);
 bool try_whole_sweep(const CudaContext&, const SweepParams&);
 void sample_table(const CudaContext&, const TableParams&);
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

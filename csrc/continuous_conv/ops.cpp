@@ -11,7 +11,7 @@
 #include "neighbors/space.h"
 #include "segments/ops.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 namespace {
 
 // These keep a filter's cells, and its channels with their padding, within int32.
@@ -103,7 +103,7 @@ FilterOptions check_convolution(const Convolution& c) {
 // Extents on the CPU cost no wait, so they are always checked.
 void check_data(const Convolution& c) {
   if (c.check)
-    check_lists_data(c.index.contiguous(), c.row_splits.contiguous(), c.features.size(0));
+    segments::check_lists_data(c.index.contiguous(), c.row_splits.contiguous(), c.features.size(0));
   if (c.extents.numel() == 0 ||
       !(c.extents.is_cpu() || (c.check && Launcher(c.extents.device()).can_wait())))
     return;
@@ -173,11 +173,11 @@ Tensor normalisers(const Convolution& c, const at::TensorOptions& real) {
     ones.interpolation = "linear";
     sums = call::convolve(ones, {!c.transposed, c.transposed, false})[0].squeeze(1);
   } else if (c.transposed) {
-    sums = call::scatter_sum(c.weights ? *c.weights : at::ones_symint(c.index.sym_sizes(), real),
-                             c.index, inputs);
+    sums = segments::call::scatter_sum(
+        c.weights ? *c.weights : at::ones_symint(c.index.sym_sizes(), real), c.index, inputs);
   } else {
-    sums =
-        c.weights ? call::segment_sum(*c.weights, c.row_splits) : at::diff(c.row_splits).to(real);
+    sums = c.weights ? segments::call::segment_sum(*c.weights, c.row_splits)
+                     : at::diff(c.row_splits).to(real);
   }
   return sums.masked_fill(sums.eq(0), 1);
 }
@@ -185,23 +185,23 @@ Tensor normalisers(const Convolution& c, const at::TensorOptions& real) {
 // A cloud of fewer dimensions lies in the plane z = 0, or on the x axis, with one cell across. The
 // mappings keep it there, and the volume-preserving one then preserves areas.
 void add_missing_axes(Convolution& c) {
-  const int dimensions = check_dimensions({"inp_positions", c.inp_positions}, "N");
-  c.period = full_period(c.period, dimensions, {"features", c.features},
-                         accumulation_type(c.features.scalar_type()));
+  const int dimensions = neighbors::check_dimensions({"inp_positions", c.inp_positions}, "N");
+  c.period = neighbors::full_period(c.period, dimensions, {"features", c.features},
+                                    accumulation_type(c.features.scalar_type()));
   if (dimensions == 3) return;
   if (dimensions == 2) check_shape({"filters", c.filters}, {"Ky", "Kx", "Cin", "Cout"});
   if (dimensions == 1) check_shape({"filters", c.filters}, {"Kx", "Cin", "Cout"});
   while (c.filters.dim() < 5) c.filters = c.filters.unsqueeze(0);
   check_shape({"out_positions", c.out_positions}, {"M", dimensions});
-  c.inp_positions = with_three_axes(c.inp_positions);
-  c.out_positions = with_three_axes(c.out_positions);
+  c.inp_positions = neighbors::with_three_axes(c.inp_positions);
+  c.out_positions = neighbors::with_three_axes(c.out_positions);
   if (c.extents.dim() == 2 && c.extents.sym_size(1) != 1) {
     check_shape({"extents", c.extents}, {"P", dimensions});
-    c.extents = with_three_axes(c.extents, 1);
+    c.extents = neighbors::with_three_axes(c.extents, 1);
   }
   if (c.offset) {
     check_shape({"offset", *c.offset}, {dimensions});
-    c.offset = with_three_axes(*c.offset);
+    c.offset = neighbors::with_three_axes(*c.offset);
   }
 }
 
@@ -247,17 +247,17 @@ Tensor public_convolution(const Tensor& features, const Tensor& filters,
   // Everything that scales an edge goes into its weight, before any sum is rounded to 16 bits.
   c.weights = to_float32(c.weights);
   const auto by_row = [&](const Tensor& rows) {
-    return call::segment_expand(rows, row_splits, index.sym_size(0));
+    return segments::call::segment_expand(rows, row_splits, index.sym_size(0));
   };
   if (normalize) {
     const Tensor sums =
         normalisers(c, c.features.options().dtype(accumulation_type(c.features.scalar_type())));
-    const Tensor divisors = kTransposed ? call::gather(sums, index) : by_row(sums);
+    const Tensor divisors = kTransposed ? segments::call::gather(sums, index) : by_row(sums);
     c.weights = c.weights ? *c.weights / divisors : divisors.reciprocal();
   }
   if (importance) {
     const Tensor factors = kTransposed ? by_row(to_float32(*importance))
-                                       : call::gather(to_float32(*importance), index);
+                                       : segments::call::gather(to_float32(*importance), index);
     c.weights = c.weights ? *c.weights * factors : factors;
   }
   return call::convolve(c, {true, false, false})[0];
@@ -308,4 +308,4 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
          &with_flat_arguments<edge_gradients_op, EdgeGradients>);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

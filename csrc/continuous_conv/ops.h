@@ -12,7 +12,7 @@
 
 #include "common/host.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 
 // The arguments that both operators share, in the order of their schemas.
 struct Convolution {
@@ -65,4 +65,4 @@ std::vector<Tensor> convolve(const Convolution& c, Operands wanted);
 std::vector<Tensor> convolve_edge_gradients(const Convolution& c, EdgeGradients wanted);
 
 }  // namespace call
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

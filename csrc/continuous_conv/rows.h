@@ -3,7 +3,7 @@
 
 #include "continuous_conv/kernels.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 
 template <class In, class Out>
 struct LoadRow {
@@ -41,4 +41,4 @@ void store_rows_with(const StoreParams& p, const Run& run) {
                   [&]<class T>(T) { run(p.chunk.size, p.out.channels, StoreRow<T>{p}); });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

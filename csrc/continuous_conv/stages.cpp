@@ -9,7 +9,7 @@
 
 #include "neighbors/cache.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 namespace {
 
 template <class Context>
@@ -63,7 +63,8 @@ struct OwnedGeometry {
 
   // From here on the view has the edges by input point.
   void invert() {
-    const InvertedLists inverse = remembered_inverse(index, row_splits, view.lists.columns);
+    const segments::InvertedLists inverse =
+        neighbors::remembered_inverse(index, row_splits, view.lists.columns);
     owned.insert(owned.end(), {inverse.index, inverse.row_splits, inverse.edges});
     view.lists = lists_of(inverse.index, inverse.row_splits, view.lists.rows);
     view.weight_order = inverse.edges.const_data_ptr<int64_t>();
@@ -78,7 +79,7 @@ struct OwnedGeometry {
     if constexpr (kOnGpu<Context>) {
       const int64_t rows = view.lists.rows;
       if (rows < kOrderRowsFrom || view.lists.entries < 2 * rows) return nullptr;
-      owned.push_back(remembered_order(index, row_splits, is_inverted, rows, [&] {
+      owned.push_back(neighbors::remembered_order(index, row_splits, is_inverted, rows, [&] {
         Tensor order = at::empty({rows}, index.options().dtype(at::kInt));
         spatial_order(context, view, dtype, order.data_ptr<int32_t>());
         return order;
@@ -100,7 +101,7 @@ void for_each_chunk(const Context& context, const Geometry& geometry, const int3
   int64_t size = std::max<int64_t>(1, chunk_bytes(context) / row_bytes);
   if constexpr (kOnGpu<Context>) {
     // The matrix product's tiles of 128 rows then come out even over the multiprocessors.
-    const int64_t wave = int64_t{128} * context.multiprocessors;
+    const int64_t wave = int64_t{128} * context.chip.multiprocessors;
     if (size > wave) size -= size % wave;
   }
   for (int64_t first = 0; first < geometry.lists.rows; first += size) {
@@ -126,7 +127,7 @@ Tensor load_chunk(const Context& context, const Geometry& geometry, const Chunk&
 // Summed and returned in at least float32, whatever torch's settings allow for bfloat16.
 Tensor product(const Tensor& a, const Tensor& b) {
   if (a.scalar_type() != at::kBFloat16) return at::mm(a, b);
-  // cuBLAS stores this one through the copy engine, which initcheck does not count as writing.
+  // cuBLAS stores this one through TMA, which initcheck does not count as writing.
   Tensor out = at::zeros({a.size(0), b.size(1)}, a.options().dtype(at::kFloat));
   return at::mm_out(out, a, b, at::kFloat);
 }
@@ -316,4 +317,4 @@ void run_edge_gradients(const Convolution& c, FilterOptions options,
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

@@ -4,7 +4,7 @@
 #include "continuous_conv/kernels.h"
 #include "continuous_conv/ops.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 
 struct FilterOptions {
   Mapping mapping;
@@ -18,4 +18,4 @@ void run_convolution(const Convolution& c, FilterOptions options,
 void run_edge_gradients(const Convolution& c, FilterOptions options,
                         const std::array<Tensor, 4>& results);
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

@@ -4,7 +4,7 @@
 
 #include "csr_spmv/ops.h"
 
-namespace torch_ops {
+namespace torch_ops::csr_spmv {
 namespace {
 
 struct CsrProduct : torch::autograd::Function<CsrProduct> {
@@ -88,4 +88,4 @@ TORCH_LIBRARY_IMPL(torch_ops, Autograd, library) {
   library.impl("_csr_product_into", &product_into_autograd);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::csr_spmv

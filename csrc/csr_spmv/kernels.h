@@ -5,7 +5,7 @@
 #include "common/context.h"
 #include "common/lists.h"
 
-namespace torch_ops {
+namespace torch_ops::csr_spmv {
 
 // y = alpha A x + beta y. With beta = 0, y is not read. There is at least one row, and k > 0.
 struct Product {
@@ -95,4 +95,4 @@ const Faults* multiply(const CudaContext&, const Product&, const Layout&);
 void sample(const CpuContext&, const Sampling&, const Layout&);
 void sample(const CudaContext&, const Sampling&, const Layout&);
 
-}  // namespace torch_ops
+}  // namespace torch_ops::csr_spmv

@@ -7,7 +7,7 @@
 
 #include "csr_spmv/kernels.h"
 
-namespace torch_ops {
+namespace torch_ops::csr_spmv {
 
 TORCH_OPS_HD inline int64_t count_tiles(const RowSplits& m, int64_t items) {
   return ceil_div(m.rows + m.entries, items);
@@ -58,4 +58,4 @@ struct Tile {
   }
 };
 
-}  // namespace torch_ops
+}  // namespace torch_ops::csr_spmv

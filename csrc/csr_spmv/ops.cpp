@@ -7,7 +7,7 @@
 #include "common/registration.h"
 #include "csr_spmv/plan.h"
 
-namespace torch_ops {
+namespace torch_ops::csr_spmv {
 namespace {
 
 struct Matrix {
@@ -226,4 +226,4 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   define(library, "_csr_plan(" STRUCTURE "Tensor values, SymInt columns) -> ()", &plan_op);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::csr_spmv

@@ -3,7 +3,7 @@
 
 #include "common/host.h"
 
-namespace torch_ops::call {
+namespace torch_ops::csr_spmv::call {
 
 // A x or, if `transposed`, A^T x, where A has `columns` columns.
 //   planned:  the structure is used again, so a plan is kept with it.
@@ -17,4 +17,4 @@ Tensor csr_product(const Tensor& crow_indices, const Tensor& col_indices, const 
 Tensor csr_sample(const Tensor& crow_indices, const Tensor& col_indices, const Tensor& by_row,
                   const Tensor& by_column, bool planned);
 
-}  // namespace torch_ops::call
+}  // namespace torch_ops::csr_spmv::call

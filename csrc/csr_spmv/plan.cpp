@@ -9,7 +9,7 @@
 #include "segments/kernels.h"
 #include "segments/ops.h"
 
-namespace torch_ops {
+namespace torch_ops::csr_spmv {
 namespace {
 
 // A graph that was captured with a cache reads its memory at each replay, so the cache that takes
@@ -99,12 +99,13 @@ Tensor narrowed(const Tensor& positions, int64_t entries) {
 }  // namespace
 
 void Structure::check() const {
-  check_lists_data(col_indices, crow_indices, columns, {"crow_indices", "col_indices", "columns"});
+  segments::check_lists_data(col_indices, crow_indices, columns,
+                             {"crow_indices", "col_indices", "columns"});
 }
 
 Transpose::Transpose(const Structure& original) {
-  const InvertedLists inverse =
-      invert_lists(original.col_indices, original.crow_indices, original.columns);
+  const segments::InvertedLists inverse =
+      segments::invert_lists(original.col_indices, original.crow_indices, original.columns);
   const int64_t entries = inverse.edges.numel();
   structure = {narrowed(inverse.row_splits, entries), inverse.index,
                original.crow_indices.numel() - 1};
@@ -113,12 +114,12 @@ Transpose::Transpose(const Structure& original) {
 
 Tensor Transpose::reorder(const Tensor& values) const {
   Tensor out = at::empty({order.numel()}, values.options());
-  const GatherParams params{.dtype = dtype_of(values),
-                            .lists = lists_of(order, std::nullopt, values.numel()),
-                            .channels = 1,
-                            .values = values.const_data_ptr(),
-                            .out = out.data_ptr()};
-  Launcher(values.device())([&](const auto& context) { gather(context, params); });
+  const segments::GatherParams params{.dtype = dtype_of(values),
+                                      .lists = lists_of(order, std::nullopt, values.numel()),
+                                      .channels = 1,
+                                      .values = values.const_data_ptr(),
+                                      .out = out.data_ptr()};
+  Launcher(values.device())([&](const auto& context) { segments::gather(context, params); });
   return out;
 }
 
@@ -157,4 +158,4 @@ Tensor find_reordered(const std::shared_ptr<const TransposePlan>& plan, const Te
   return cache->reordered;
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::csr_spmv

@@ -9,7 +9,7 @@
 #include "common/host.h"
 #include "csr_spmv/kernels.h"
 
-namespace torch_ops {
+namespace torch_ops::csr_spmv {
 
 // A CSR structure. The tensors are contiguous.
 struct Structure {
@@ -57,4 +57,4 @@ std::shared_ptr<const TransposePlan> find_transpose_plan(const Structure& struct
 // plan.transpose.reorder(values), kept with values that never change. It does not wait.
 Tensor find_reordered(const std::shared_ptr<const TransposePlan>& plan, const Tensor& values);
 
-}  // namespace torch_ops
+}  // namespace torch_ops::csr_spmv

@@ -5,7 +5,7 @@
 
 #include "integral_image/ops.h"
 
-namespace torch_ops {
+namespace torch_ops::integral_image {
 namespace {
 
 struct IntegralImage : torch::autograd::Function<IntegralImage> {
@@ -104,4 +104,4 @@ TORCH_LIBRARY_IMPL(torch_ops, Autograd, library) {
   impl_autograd<WindowSum>(library, "_window_sum");
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::integral_image

@@ -6,7 +6,7 @@
 #include "common/registration.h"
 #include "integral_image/ops.h"
 
-namespace torch_ops {
+namespace torch_ops::integral_image {
 namespace {
 
 // Returns the shape of the sums, given the table's leading axes.
@@ -122,4 +122,4 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
          &box_scatter_op);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::integral_image

@@ -3,7 +3,7 @@
 
 #include "integral_image/pixels.h"
 
-namespace torch_ops {
+namespace torch_ops::integral_image {
 
 // Bit 0 of a corner's number picks x2 over x1, and bit 1 y2 over y1.
 struct BoxCorners {
@@ -61,7 +61,7 @@ struct BoxTerms {
   }
 };
 
-// These need the device's for_each, from cpu.h or cuda.cuh.
+// These need the device's for_each, from cpu/parallel.h or cuda/launch.cuh.
 template <class Context>
 void sum_boxes_on(const Context& context, const BoxSumParams& p) {
   dispatch<int32_t, int64_t, float, double>(p.table.dtype, [&]<class T>(T) {
@@ -76,4 +76,4 @@ void box_terms_on(const Context& context, const BoxTermParams& p) {
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::integral_image

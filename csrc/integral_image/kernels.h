@@ -4,7 +4,7 @@
 #include "common/context.h"
 #include "common/lists.h"
 
-namespace torch_ops {
+namespace torch_ops::integral_image {
 
 // [batch, height, width], with strides in elements that are not negative.
 template <class Pointer>
@@ -89,4 +89,4 @@ void box_terms(const CudaContext&, const BoxTermParams&);
 void sum_windows(const CpuContext&, const WindowParams&);
 void sum_windows(const CudaContext&, const WindowParams&);
 
-}  // namespace torch_ops
+}  // namespace torch_ops::integral_image

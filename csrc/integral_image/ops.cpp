@@ -6,7 +6,7 @@
 #include "common/checks.h"
 #include "common/registration.h"
 
-namespace torch_ops {
+namespace torch_ops::integral_image {
 namespace {
 
 constexpr uint64_t kLargestEntry = std::numeric_limits<int64_t>::max();
@@ -138,4 +138,4 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
          &integral_image_op);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::integral_image

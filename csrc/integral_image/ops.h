@@ -6,7 +6,7 @@
 #include "common/host.h"
 #include "integral_image/kernels.h"
 
-namespace torch_ops {
+namespace torch_ops::integral_image {
 
 inline constexpr std::array kTableTypes = {at::kInt, at::kLong, at::kFloat, at::kDouble};
 
@@ -33,4 +33,4 @@ Tensor box_scatter(const Tensor& sums, const Tensor& boxes, c10::SymInt height, 
 Tensor window_sum(const Tensor& image, c10::IntArrayRef reach, bool mean);
 
 }  // namespace call
-}  // namespace torch_ops
+}  // namespace torch_ops::integral_image

@@ -3,7 +3,7 @@
 
 #include "integral_image/kernels.h"
 
-namespace torch_ops {
+namespace torch_ops::integral_image {
 
 // Long sums of a table's entries. Integer tables are unsigned here, so that they wrap.
 template <class Entry>
@@ -31,4 +31,4 @@ void dispatch_table(const TableParams& p, const Body& body) {
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::integral_image

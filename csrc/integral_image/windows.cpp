@@ -3,7 +3,7 @@
 #include "common/registration.h"
 #include "integral_image/ops.h"
 
-namespace torch_ops {
+namespace torch_ops::integral_image {
 namespace {
 
 template <class Context>
@@ -61,4 +61,4 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   define(library, "_window_sum(Tensor image, int[] reach, bool mean) -> Tensor", &window_sum_op);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::integral_image

@@ -12,7 +12,7 @@
 
 #include "integral_image/kernels.h"
 
-namespace torch_ops {
+namespace torch_ops::integral_image {
 
 constexpr int kLongRun = 16;
 constexpr int64_t kLongestDirectWindow = 128;
@@ -128,4 +128,4 @@ void dispatch_run(const Context& context, const WindowParams& p, const Body& bod
   body(plan, std::integral_constant<int, 1>{});
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::integral_image

@@ -6,7 +6,7 @@
 #include "neighbors/space.h"
 #include "segments/ops.h"
 
-namespace torch_ops {
+namespace torch_ops::neighbors {
 namespace {
 
 // The derivative of each edge's distance by its displacement, [E, 3]. At a kink it follows
@@ -45,15 +45,16 @@ struct Search : torch::autograd::Function<Search> {
     const variable_list saved = context->get_saved_variables();
     const Tensor &points = saved[0], &queries = saved[1], &index = saved[2], &row_splits = saved[3];
     const Tensor& period = saved[5];
-    Tensor displacement =
-        call::gather(points, index) - call::segment_expand(queries, row_splits, index.sym_size(0));
+    Tensor displacement = segments::call::gather(points, index) -
+                          segments::call::segment_expand(queries, row_splits, index.sym_size(0));
     const Tensor crossed = period.defined() ? periods_crossed(displacement, period) : Tensor();
     if (period.defined())
       displacement = displacement - crossed * period.masked_fill(period.isinf(), 0);
     const Tensor pull = grads[0].unsqueeze(1) *
                         distance_slope(displacement, context->saved_data["metric"].toStringView());
-    if (context->needs_input_grad(0)) out[0] = call::scatter_sum(pull, index, points.sym_size(0));
-    if (context->needs_input_grad(1)) out[1] = -call::segment_sum(pull, row_splits);
+    if (context->needs_input_grad(0))
+      out[0] = segments::call::scatter_sum(pull, index, points.sym_size(0));
+    if (context->needs_input_grad(1)) out[1] = -segments::call::segment_sum(pull, row_splits);
     // The radius picks the edges but moves no distance.
     if (saved[4].defined() && context->needs_input_grad(2)) out[2] = at::zeros_like(saved[4]);
     // Absent inputs have no number in needs_input_grad, and the period is the last.
@@ -79,4 +80,4 @@ TORCH_LIBRARY_IMPL(torch_ops, Autograd, library) {
   library.impl("_search", &search_autograd);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::neighbors

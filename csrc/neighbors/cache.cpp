@@ -3,7 +3,7 @@
 #include <array>
 #include <mutex>
 
-namespace torch_ops {
+namespace torch_ops::neighbors {
 namespace {
 
 struct ListCache : c10::BackendMeta {
@@ -19,7 +19,7 @@ struct ListCache : c10::BackendMeta {
   c10::Stream stream;
 
   std::mutex mutex;
-  InvertedLists inverse;
+  segments::InvertedLists inverse;
   std::array<Tensor, 2> orders;
 };
 
@@ -41,13 +41,14 @@ void own_lists(const Tensor& index, const Tensor& row_splits) {
   index.unsafeGetTensorImpl()->set_backend_meta(c10::make_intrusive<ListCache>(index, row_splits));
 }
 
-InvertedLists remembered_inverse(const Tensor& index, const Tensor& row_splits, int64_t columns) {
+segments::InvertedLists remembered_inverse(const Tensor& index, const Tensor& row_splits,
+                                           int64_t columns) {
   // Inference tensors do not count their changes.
   ListCache* cache = index.is_inference() ? nullptr : cache_of(index, row_splits);
-  if (cache == nullptr) return invert_lists(index, row_splits, columns);
+  if (cache == nullptr) return segments::invert_lists(index, row_splits, columns);
   const std::scoped_lock lock(cache->mutex);
   if (!cache->inverse.index.defined() || cache->inverse.row_splits.numel() != columns + 1)
-    cache->inverse = invert_lists(index, row_splits, columns);
+    cache->inverse = segments::invert_lists(index, row_splits, columns);
   return cache->inverse;
 }
 
@@ -61,4 +62,4 @@ Tensor remembered_order(const Tensor& index, const Tensor& row_splits, bool of_i
   return order;
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::neighbors

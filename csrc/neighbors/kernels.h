@@ -4,7 +4,7 @@
 #include "common/context.h"
 #include "common/lists.h"
 
-namespace torch_ops {
+namespace torch_ops::neighbors {
 
 enum class Metric { L1, L2, Linf };
 
@@ -66,4 +66,4 @@ void list_within(const CudaContext&, const SearchParams&, const Tree&, const Sea
 void list_nearest(const CpuContext&, const SearchParams&, const Tree&, const SearchResult&);
 void list_nearest(const CudaContext&, const SearchParams&, const Tree&, const SearchResult&);
 
-}  // namespace torch_ops
+}  // namespace torch_ops::neighbors

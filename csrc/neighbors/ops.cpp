@@ -10,7 +10,7 @@
 #include "neighbors/kernels.h"
 #include "neighbors/space.h"
 
-namespace torch_ops {
+namespace torch_ops::neighbors {
 namespace {
 
 struct Search {
@@ -70,7 +70,7 @@ Metric check_search(const Search& s) {
 
 Clouds clouds_of(const char* name, const Tensor& positions, const OptionalTensor& row_splits) {
   if (!row_splits) return {positions.const_data_ptr(), positions.size(0), {}, 1};
-  check_splits_data(name, *row_splits, positions.size(0));
+  segments::check_splits_data(name, *row_splits, positions.size(0));
   return {positions.const_data_ptr(), positions.size(0), indices_of(*row_splits),
           row_splits->numel() - 1};
 }
@@ -249,7 +249,7 @@ std::tuple<Tensor, Tensor> neighbors_from_lists_op(const Tensor& index, const Te
       at::empty_symint(row_splits.sym_sizes(), index.options().dtype(at::kLong));
   if (index.is_meta()) return {own_index, own_splits};
 
-  check_lists_data(index.contiguous(), row_splits.contiguous(), num_points.expect_int());
+  segments::check_lists_data(index.contiguous(), row_splits.contiguous(), num_points.expect_int());
   // Under graph capture nothing was checked, and a bad index must not wrap into range.
   own_index.copy_(index.scalar_type() == at::kLong ? index.clamp(-1, kMaxPoints) : index);
   own_splits.copy_(row_splits);
@@ -269,8 +269,9 @@ ThreeTensors invert_neighbors_op(const Tensor& index, const Tensor& row_splits,
   }
   const Tensor columns = index.contiguous();
   const Tensor splits = row_splits.contiguous();
-  if (check) check_lists_data(columns, splits, num_points.expect_int());
-  const InvertedLists inverse = invert_lists(columns, splits, num_points.expect_int());
+  if (check) segments::check_lists_data(columns, splits, num_points.expect_int());
+  const segments::InvertedLists inverse =
+      segments::invert_lists(columns, splits, num_points.expect_int());
   own_lists(inverse.index, inverse.row_splits);
   return {inverse.index, inverse.row_splits, inverse.edges};
 }
@@ -318,4 +319,4 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
          &invert_neighbors_op);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::neighbors

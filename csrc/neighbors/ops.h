@@ -6,7 +6,7 @@
 
 #include "common/host.h"
 
-namespace torch_ops {
+namespace torch_ops::neighbors {
 
 using ThreeTensors = std::tuple<Tensor, Tensor, Tensor>;
 
@@ -20,4 +20,4 @@ ThreeTensors search(const Tensor& points, const Tensor& queries, const OptionalT
                     const OptionalTensor& queries_row_splits, const OptionalTensor& period);
 
 }  // namespace call
-}  // namespace torch_ops
+}  // namespace torch_ops::neighbors

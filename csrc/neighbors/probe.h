@@ -7,7 +7,7 @@
 
 #include "neighbors/tree.h"
 
-namespace torch_ops {
+namespace torch_ops::neighbors {
 
 // A product that is never fused into a following sum. On the CPU, -ffp-contract=off sees to that.
 template <class T>
@@ -178,4 +178,4 @@ void dispatch_probe(const SearchParams& p, const Body& body) {
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::neighbors

@@ -2,7 +2,7 @@
 
 #include <ATen/ops/constant_pad_nd.h>
 
-namespace torch_ops {
+namespace torch_ops::neighbors {
 
 int check_dimensions(Arg positions, const char* count) {
   for (int dimensions = 3; positions.tensor.dim() == 2 && dimensions > 0; --dimensions) {
@@ -32,4 +32,4 @@ Tensor periods_crossed(const Tensor& displacement, const Tensor& period) {
   return displacement.detach().div(lengths).round().masked_fill(lengths.eq(0), 0);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::neighbors

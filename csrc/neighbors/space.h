@@ -5,7 +5,7 @@
 #include "common/checks.h"
 #include "common/host.h"
 
-namespace torch_ops {
+namespace torch_ops::neighbors {
 
 // The number of columns of `positions`, which has to be 1, 2 or 3.
 int check_dimensions(Arg positions, const char* count);
@@ -21,4 +21,4 @@ OptionalTensor full_period(const OptionalTensor& period, int dimensions, Arg lik
 // gradient.
 Tensor periods_crossed(const Tensor& displacement, const Tensor& period);
 
-}  // namespace torch_ops
+}  // namespace torch_ops::neighbors

@@ -8,7 +8,7 @@
 
 #include "neighbors/kernels.h"
 
-namespace torch_ops {
+namespace torch_ops::neighbors {
 
 constexpr int kFan = 32;
 constexpr int32_t kNoIndex = std::numeric_limits<int32_t>::max();
@@ -178,4 +178,4 @@ inline bool searches_itself(const SearchParams& p) {
          p.points.splits.data == p.queries.splits.data;
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::neighbors

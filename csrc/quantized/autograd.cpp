@@ -6,7 +6,7 @@
 #include "common/registration.h"
 #include "quantized/ops.h"
 
-namespace torch_ops {
+namespace torch_ops::quantized {
 namespace {
 
 Tensor reduced_like(const Tensor& gradient, const Tensor& input) {
@@ -142,4 +142,4 @@ TORCH_LIBRARY_IMPL(torch_ops, Autograd, library) {
     library.impl(name, torch::CppFunction::makeFallthrough());
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::quantized

@@ -12,7 +12,7 @@
 #include "quantized/ops.h"
 #include "segments/ops.h"
 
-namespace torch_ops {
+namespace torch_ops::quantized {
 namespace {
 
 struct Range {
@@ -208,7 +208,7 @@ Tensor spread_groups(const Tensor& by_group, const c10::SymInt& group, const c10
     // divided by an integer.
     const Tensor positions = at::arange(length, by_group.options().dtype(at::kDouble));
     const Tensor index = positions.add(0.5).div(group).to(at::kLong);
-    return call::gather(
+    return segments::call::gather(
                (by_group.is_floating_point() ? by_group : by_group.to(at::kFloat)).movedim(-1, 0),
                index)
         .movedim(0, -1);
@@ -251,4 +251,4 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
                    &unpack_int4);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::quantized

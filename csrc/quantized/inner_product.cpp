@@ -5,7 +5,7 @@
 #include "common/registration.h"
 #include "quantized/ops.h"
 
-namespace torch_ops {
+namespace torch_ops::quantized {
 namespace {
 
 // As a matrix [rows or 1, groups or 1]. `rows` is the operand's shape without its last axis.
@@ -102,4 +102,4 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
       &quantized_inner_product);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::quantized

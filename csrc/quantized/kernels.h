@@ -4,7 +4,7 @@
 #include "common/context.h"
 #include "common/lists.h"
 
-namespace torch_ops {
+namespace torch_ops::quantized {
 
 // One value for all rows, for each row, or for each group of each row. Absent if data is null.
 struct PerRow {
@@ -104,4 +104,4 @@ void nearest_codes(const CudaContext&, const NearestCodes&);
 void quantize_rows(const CpuContext&, const RowQuantization&);
 void quantize_rows(const CudaContext&, const RowQuantization&);
 
-}  // namespace torch_ops
+}  // namespace torch_ops::quantized

@@ -7,7 +7,7 @@
 #include "common/checks.h"
 #include "common/registration.h"
 
-namespace torch_ops {
+namespace torch_ops::quantized {
 namespace {
 
 // Codes' distances, and twice those, fit in int32 with room to spare.
@@ -235,4 +235,4 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
       &hamming_topk_op);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::quantized

@@ -7,7 +7,7 @@
 #include "common/host.h"
 #include "quantized/kernels.h"
 
-namespace torch_ops {
+namespace torch_ops::quantized {
 
 inline constexpr std::array kByteTypes = {at::kChar, at::kByte};
 
@@ -68,4 +68,4 @@ Tensor quantized_linear(const Tensor& x, const Tensor& weight, const Tensor& sca
                         const OptionalTensor& bias, int64_t bits, int64_t group);
 
 }  // namespace call
-}  // namespace torch_ops
+}  // namespace torch_ops::quantized

@@ -3,7 +3,7 @@
 
 #include "quantized/kernels.h"
 
-namespace torch_ops {
+namespace torch_ops::quantized {
 
 // Floats round half to even on their way to an integer, and NaN becomes 0.
 template <class To, class From>
@@ -84,4 +84,4 @@ TORCH_OPS_HD A row_scale(Bits<A> largest) {
   return greater(bit_cast<A>(largest) / 127, std::numeric_limits<A>::min());
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::quantized

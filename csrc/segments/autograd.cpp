@@ -5,7 +5,7 @@
 #include "common/autograd.h"
 #include "segments/ops.h"
 
-namespace torch_ops {
+namespace torch_ops::segments {
 namespace {
 
 // A mean's divisor and a count of ties can pass the range of the 16-bit floats.
@@ -102,4 +102,4 @@ TORCH_LIBRARY_IMPL(torch_ops, Autograd, library) {
   impl_autograd<ScatterSum>(library, "_scatter_sum");
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::segments

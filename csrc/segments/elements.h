@@ -3,7 +3,7 @@
 
 #include "segments/kernels.h"
 
-namespace torch_ops {
+namespace torch_ops::segments {
 
 template <class Body>
 void dispatch_numbers(DType dtype, Body&& body) {
@@ -74,4 +74,4 @@ struct FindFaults {
   }
 };
 
-}  // namespace torch_ops
+}  // namespace torch_ops::segments

@@ -4,7 +4,7 @@
 #include "common/context.h"
 #include "common/lists.h"
 
-namespace torch_ops {
+namespace torch_ops::segments {
 
 enum class Reduction { Sum, Mean, Min, Max };
 
@@ -50,4 +50,4 @@ void invert(const CudaContext&, const InvertParams&);
 void find_faults(const CpuContext&, const CheckParams&);
 void find_faults(const CudaContext&, const CheckParams&);
 
-}  // namespace torch_ops
+}  // namespace torch_ops::segments

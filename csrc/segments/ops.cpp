@@ -6,7 +6,7 @@
 #include "common/registration.h"
 #include "segments/kernels.h"
 
-namespace torch_ops {
+namespace torch_ops::segments {
 namespace {
 
 void check_values(const Tensor& values) {
@@ -181,4 +181,4 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
          &scatter_sum_op);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::segments

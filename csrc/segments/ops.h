@@ -5,7 +5,7 @@
 
 #include "common/host.h"
 
-namespace torch_ops {
+namespace torch_ops::segments {
 
 // Dispatcher calls: differentiable to any order, repeatable, and traceable. Axes after the first
 // are carried along.
@@ -47,4 +47,4 @@ struct InvertedLists {
 };
 InvertedLists invert_lists(const Tensor& index, const OptionalTensor& row_splits, int64_t columns);
 
-}  // namespace torch_ops
+}  // namespace torch_ops::segments

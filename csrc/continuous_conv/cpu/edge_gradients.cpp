@@ -1,7 +1,7 @@
-#include "common/cpu.h"
+#include "common/cpu/parallel.h"
 #include "continuous_conv/edge_gradient.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 
 void edge_gradients(const CpuContext& /*context*/, const EdgeGradientParams& p) {
   dispatch_floats(p.features.dtype, [&]<class T>(T) {
@@ -22,4 +22,4 @@ void edge_gradients(const CpuContext& /*context*/, const EdgeGradientParams& p) 
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <array>
 
-#include "common/cpu.h"
+#include "common/cpu/parallel.h"
+#include "common/cpu/simd.h"
 #include "continuous_conv/edges.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 namespace {
 
 constexpr int kBatch = 64;
@@ -66,7 +67,7 @@ struct Batch {
 template <int kLanes, class T, class A>
 void add_features(const Batch<A>& batch, const T* features, int64_t channels, int64_t width,
                   A* patch) {
-  using Lanes [[gnu::vector_size(kLanes * sizeof(A)), gnu::aligned(sizeof(A)), gnu::may_alias]] = A;
+  using Lanes = UnalignedSimd<A, kLanes>;
   for (int e = 0; e < batch.size; ++e) {
     std::array<A*, 8> cell{};
     std::array<A, 8> weight{};
@@ -138,4 +139,4 @@ void build_patches(const CpuContext& /*context*/, const PatchParams& p) {
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

@@ -1,8 +1,8 @@
 #include "continuous_conv/rows.h"
 
-#include "common/cpu.h"
+#include "common/cpu/parallel.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 namespace {
 
 constexpr auto kEachElement = [](int64_t rows, int64_t channels, const auto& body) {
@@ -28,4 +28,4 @@ void store_rows(const CpuContext& /*context*/, const StoreParams& p) {
   store_rows_with(p, kEachElement);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

@@ -1,8 +1,9 @@
 // A warp takes one row, and a group of eight lanes one of its edges, dealing out the channels.
-#include "common/cuda.cuh"
+#include "common/cuda/launch.cuh"
+#include "common/cuda/warp.cuh"
 #include "continuous_conv/edge_gradient.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 namespace {
 
 constexpr int kWarps = 4;
@@ -30,10 +31,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     }
     return sum;
   };
-  const auto total = [&](A part) {
-    for (int step = 1; step < kGroup; step *= 2) part += __shfl_xor_sync(group, part, step);
-    return part;
-  };
+  const auto total = [&](A part) { return sum_lanes(part, kGroup, 1, group); };
   const Row row = p.geometry.lists.row(p.chunk[n]);
   for (int64_t k = row.begin + lane_id() / kGroup; k < row.end; k += kWarp / kGroup) {
     edge_gradient<T>(p, n, k, dot, total, member == 0);
@@ -50,4 +48,4 @@ void edge_gradients(const CudaContext& context, const EdgeGradientParams& p) {
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

@@ -5,11 +5,11 @@
 // steps of 16 edges, and each lane multiplies out the ones that mma.sync wants from it.
 #pragma once
 
-#include "common/async_copy.cuh"
-#include "continuous_conv/cuda/bfloat16.cuh"
+#include "common/cuda/cp_async.cuh"
+#include "common/cuda/mma.cuh"
 #include "continuous_conv/edges.h"
 
-namespace torch_ops::fused {
+namespace torch_ops::continuous_conv::fused {
 
 constexpr int kWarpRows = 2;
 constexpr int kStep = 16;
@@ -204,4 +204,4 @@ struct Slice {
   }
 };
 
-}  // namespace torch_ops::fused
+}  // namespace torch_ops::continuous_conv::fused

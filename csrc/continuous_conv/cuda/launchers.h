@@ -4,7 +4,7 @@
 
 #include "continuous_conv/kernels.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 
 // float32 patches from float32 features, which are aligned and as wide as the patches.
 bool takes_narrow_patches(const PatchParams&);
@@ -13,7 +13,7 @@ bool takes_sorted_patches(const PatchParams&);
 void build_sorted_patches(const CudaContext&, const PatchParams&);
 
 // From sm_80 on. The features are aligned and as wide as the patches, a multiple of 8.
-bool has_bfloat16_patches();
+
 void build_bfloat16_patches(const CudaContext&, const PatchParams&);
 
 // Hopper only. Both take what patch_features returns in place of the columns' values.
@@ -22,4 +22,4 @@ void run_fused_sweep(const CudaContext&, const SweepParams&, PointRows<const voi
 bool takes_split_sweep(const SweepParams&, PatchLayout);
 void run_split_sweep(const CudaContext&, const SweepParams&, PointRows<const void*> features);
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

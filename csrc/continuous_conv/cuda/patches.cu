@@ -3,11 +3,11 @@
 // A block takes a tile of one row's patch; lanes are channels. The eight cells around an edge all
 // differ in the parities of their x, y and z, so each of eight warps owns the cells of one parity
 // and adds to them without atomics or barriers.
-#include "common/cuda.cuh"
+#include "common/cuda/launch.cuh"
 #include "continuous_conv/cuda/launchers.h"
 #include "continuous_conv/edges.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 namespace {
 
 constexpr int kParities = 8;
@@ -69,9 +69,9 @@ __global__ void __launch_bounds__(kParities* kWarp)
 
 }  // namespace
 
-PatchLayout patch_layout(const CudaContext&, DType dtype, int64_t channels) {
+PatchLayout patch_layout(const CudaContext& context, DType dtype, int64_t channels) {
   if (dtype == DType::Double) return {dtype, channels};
-  if (dtype == DType::BFloat16 && channels > 4 && has_bfloat16_patches())
+  if (dtype == DType::BFloat16 && channels > 4 && context.chip.architecture >= 80)
     return {dtype, ceil_div(channels, 8) * 8};
   // float16 patches would overflow where the result need not. Four channels are faster in float32.
   return {DType::Float, ceil_div(channels, 4) * 4};
@@ -92,4 +92,4 @@ void build_patches(const CudaContext& context, const PatchParams& p) {
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

@@ -4,12 +4,12 @@
 // A block of two warps takes 64 cells and 64 channels of one row's patch, 64 edges at a time. Each
 // thread maps one edge and writes its eight weights into a row of zeros in shared memory, while the
 // features arrive there by cp.async. Then each warp multiplies for 32 of the cells.
-#include "common/async_copy.cuh"
-#include "continuous_conv/cuda/bfloat16.cuh"
+#include "common/cuda/cp_async.cuh"
+#include "common/cuda/mma.cuh"
 #include "continuous_conv/cuda/launchers.h"
 #include "continuous_conv/edges.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 namespace {
 
 constexpr int kSide = 64;
@@ -135,10 +135,6 @@ __global__ void __launch_bounds__(kSide, 8)
 
 }  // namespace
 
-bool has_bfloat16_patches() {
-  return compiled_architecture(bfloat16_patches_kernel) >= 80;
-}
-
 void build_bfloat16_patches(const CudaContext& context, const PatchParams& p) {
   const int64_t channel_tiles = ceil_div(p.layout.width, kSide);
   const int64_t cell_tiles = ceil_div(p.geometry.cells(), kSide);
@@ -146,4 +142,4 @@ void build_bfloat16_patches(const CudaContext& context, const PatchParams& p) {
          channel_tiles, cell_tiles);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

@@ -3,11 +3,11 @@
 // For four channels, an edge adds an outer product: its 16 weights in the plane times its 4 weights
 // along z times its 4 features. Each lane writes both factors for one edge. Then the halves of the
 // warp take alternate edges, and each lane sums the 4 x 4 values of one z and one y.
-#include "common/cuda.cuh"
+#include "common/cuda/launch.cuh"
 #include "continuous_conv/cuda/launchers.h"
 #include "continuous_conv/edges.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 namespace {
 
 constexpr int kWarps = 4;
@@ -111,4 +111,4 @@ void build_narrow_patches(const CudaContext& context, const PatchParams& p) {
          {ceil_div(p.chunk.size, kWarps), kWarps * kWarp}, p);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

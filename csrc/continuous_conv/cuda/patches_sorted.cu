@@ -5,12 +5,12 @@
 // eight sums are fixed registers. It holds two planes of z; once the edges between them are done,
 // it stores the lower one. The features arrive in shared memory while the edges are mapped.
 
-#include "common/async_copy.cuh"
+#include "common/cuda/cp_async.cuh"
 #include "continuous_conv/cuda/launchers.h"
 #include "continuous_conv/cuda/plane_writer.cuh"
 #include "continuous_conv/cuda/row_feed.cuh"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 namespace {
 
 constexpr int kMaxSide = 6;
@@ -288,12 +288,12 @@ void run(const CudaContext& context, const PatchParams& p) {
   if (kPerLane > 1 && p.layout.width <= kWarp) return run<kWide, kHigh, 1>(context, p);
   const auto kernel = sorted_patches_kernel<kWide, kHigh, kPerLane>;
   const int bytes = sizeof(Staged<kPerLane>) +
-                    PlaneWriter<kWide, kHigh, kPerLane>::bytes(compiled_architecture(kernel));
+                    PlaneWriter<kWide, kHigh, kPerLane>::bytes(context.chip.architecture);
   const int64_t warps =
-      lesser<int64_t>(min(most_warps(kWide * kHigh * kPerLane), shared_bytes_limit() / bytes),
-                      ceil_div(p.chunk.size, context.multiprocessors));
-  const int64_t waves = ceil_div(p.chunk.size, context.multiprocessors * warps * kWarp);
-  const Grid grid{waves * context.multiprocessors, static_cast<int>(warps * kWarp),
+      lesser<int64_t>(min(most_warps(kWide * kHigh * kPerLane), context.chip.shared_bytes / bytes),
+                      ceil_div(p.chunk.size, context.chip.multiprocessors));
+  const int64_t waves = ceil_div(p.chunk.size, context.chip.multiprocessors * warps * kWarp);
+  const Grid grid{waves * context.chip.multiprocessors, static_cast<int>(warps * kWarp),
                   static_cast<size_t>(warps * bytes)};
   p.starts_early ? launch_dependent(context, kernel, grid, p) : launch(context, kernel, grid, p);
 }
@@ -318,4 +318,4 @@ void build_sorted_patches(const CudaContext& context, const PatchParams& p) {
   side == 5 ? run<5, 5>(context, p) : run<kMaxSide, kMaxSide>(context, p);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

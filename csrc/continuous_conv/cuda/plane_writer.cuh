@@ -1,13 +1,12 @@
 // How a warp of patches_sorted.cu gets a plane of sums from its registers into the patch.
 //
 // Memory takes patches more slowly than they are made, and stores that wait hold up every load of
-// the multiprocessor, those from shared memory too. So from sm_90 on they go through the copy
-// engine.
+// the multiprocessor, those from shared memory too. So from sm_90 on they go through TMA.
 #pragma once
 
-#include "common/cuda.cuh"
+#include "common/cuda/tma.cuh"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 
 // The part of a patch that a plane's sums go to.
 struct PlaneTarget {
@@ -31,10 +30,10 @@ struct PlaneWriter {
   alignas(16) Lane staged[kHigh * kWide * kWarp];
 
   // Waits until what was written has arrived.
-  __device__ void flush() const { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+  __device__ void flush() const { ptx::cp_async_bulk_wait_group(ptx::n32_t<0>{}); }
 
   __device__ void write(const Plane& plane, const PlaneTarget& to) {
-    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+    ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
     __syncwarp();
     const int lanes = to.channels / kPerLane;
     if (to.wide == kWide && lanes == kWarp) {
@@ -49,7 +48,7 @@ struct PlaneWriter {
               plane[cell / kWide][cell % kWide];
       }
     }
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    fence_async_proxy();
     __syncwarp();
 
     // One copy if the cells follow each other in the patch, else one for each.
@@ -59,25 +58,14 @@ struct PlaneWriter {
 
 #pragma unroll 1
     for (int cell = lane_id(); cell < (is_whole ? 1 : cells); cell += kWarp) {
-      const auto out = __cvta_generic_to_global(to.data + cell * to.width);
-      const uint32_t from = shared_address(staged + cell * lanes);
       if (to.adds) {
-        asm volatile(
-            "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(out),
-            "r"(from), "r"(bytes)
-            : "memory");
+        tma_add(to.data + cell * to.width, staged + cell * lanes, bytes);
       } else {
         // Otherwise the patches would push the features out of L2.
-        uint64_t policy;
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-        asm volatile(
-            "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(
-                out),
-            "r"(from), "r"(bytes), "l"(policy)
-            : "memory");
+        tma_store_streaming(to.data + cell * to.width, staged + cell * lanes, bytes);
       }
     }
-    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+    ptx::cp_async_bulk_commit_group();
   }
 #else
   __device__ void flush() const {}
@@ -106,4 +94,4 @@ struct PlaneWriter {
 #endif
 };
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

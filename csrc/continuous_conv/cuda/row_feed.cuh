@@ -1,10 +1,10 @@
 // How a warp of patches_sorted.cu reads its rows.
 #pragma once
 
-#include "common/cuda.cuh"
+#include "common/cuda/launch.cuh"
 #include "continuous_conv/edges.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 
 constexpr int kBatch = 2 * kWarp;
 
@@ -63,4 +63,4 @@ class RowFeed {
   Link links_[2];
 };
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

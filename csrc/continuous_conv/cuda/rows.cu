@@ -1,10 +1,10 @@
 // The order in which rows are visited, and copies of rows for the other kernels.
 #include <cub/device/device_radix_sort.cuh>
 
-#include "common/cuda.cuh"
+#include "common/cuda/launch.cuh"
 #include "continuous_conv/rows.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 namespace {
 
 constexpr int kBitsPerAxis = 8;
@@ -99,4 +99,4 @@ void store_rows(const CudaContext& context, const StoreParams& p) {
   store_rows_with(p, each_element(context));
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

@@ -1,9 +1,10 @@
 // The second stage where the filter comes first. Sixteen lanes take one row, and each an edge at a
 // time: it interpolates among eight cells of its column's table.
-#include "common/cuda.cuh"
+#include "common/cuda/launch.cuh"
+#include "common/cuda/warp.cuh"
 #include "continuous_conv/edges.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 namespace {
 
 constexpr int kThreads = 128;
@@ -39,8 +40,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 #pragma unroll
   for (int o = 0; o < TableParams::kWidth; ++o) {
-    for (int step = 1; step < kLanes; step *= 2)
-      sum.at[o] += __shfl_xor_sync(kAllLanes, sum.at[o], step);
+    sum.at[o] = sum_lanes(sum.at[o], kLanes);
     if (has_row && member == o && o < p.out.channels)
       static_cast<T*>(p.out.data)[i * p.out.channels + o] = row.valid ? T(sum.at[o]) : poison<T>();
   }
@@ -55,4 +55,4 @@ void sample_table(const CudaContext& context, const TableParams& p) {
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

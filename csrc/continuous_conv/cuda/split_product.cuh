@@ -5,9 +5,9 @@
 // stages and is split in registers, so the product takes as long as reading a.
 #pragma once
 
-#include "common/hopper.cuh"
+#include "common/cuda/wgmma.cuh"
 
-namespace torch_ops::split {
+namespace torch_ops::continuous_conv::split {
 
 constexpr int kRows = 256;  // of a block's tile: 64 for each warpgroup
 constexpr int kColumns = 64;
@@ -27,6 +27,8 @@ struct alignas(1024) Stage {
   Parts b;
 };
 
+static_assert(sizeof(Stage) == 4 * (kRows + 2 * kColumns) * kDepth && 4 * kDepth == kTileBytes);
+
 // [rows, depth] x [depth, columns], in `splits` ranges of the depth that the caller adds up.
 struct Product {
   int64_t rows, depth, columns;
@@ -43,8 +45,8 @@ inline int64_t count_parts(int64_t depth, int64_t columns) {
 // As many as keep all multiprocessors busy, with a few stages for each.
 inline int count_splits(const CudaContext& context, int64_t rows, int64_t depth, int64_t columns) {
   const int64_t tiles = ceil_div(rows, kRows) * ceil_div(columns, kColumns);
-  return static_cast<int>(
-      greater<int64_t>(1, lesser(context.multiprocessors / tiles, depth / (2 * kStages * kDepth))));
+  return static_cast<int>(greater<int64_t>(
+      1, lesser(context.chip.multiprocessors / tiles, depth / (2 * kStages * kDepth))));
 }
 
 __device__ inline float truncated(float x) {
@@ -73,30 +75,13 @@ void split_operand(const CudaContext& context, int64_t depth, int64_t columns, P
   });
 }
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-// 64 x 8 from registers times 8 x 64. With lane = 4 group + member, a lane holds rows `group` and
-// `group + 8` of its warp's 16: of a at depth `member` and `member + 4`, and of the sums in columns
-// 8 j + 2 member and the next.
-__device__ inline void wgmma(float (&sums)[32], const float (&a)[4], uint64_t b, bool adds) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k8.f32.tf32.tf32 "
-      "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,"
-      "%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, p, 1, 1; }"
-      : FLOATS_8(sums), FLOATS_8(sums + 8), FLOATS_8(sums + 16), FLOATS_8(sums + 24)
-      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
-        "r"(__float_as_uint(a[3])), "l"(b), "r"(int{adds}));
-}
-#endif
-
 template <bool kTransposed>
 __global__ void __launch_bounds__(kThreads, 1)
     product_kernel(const __grid_constant__ Product p, const __grid_constant__ CUtensorMap a_map) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ Stage stages[];
-  __shared__ Barrier filled[kStages];
-  __shared__ Barrier emptied[kStages];
-  if (threadIdx.x < kStages) filled[threadIdx.x].start(1), emptied[threadIdx.x].start(kThreads);
-  __syncthreads();
+  __shared__ Pipeline<kStages> pipeline;
+  pipeline.start(kThreads);
   wait_for_predecessor();
   start_dependents();
 
@@ -111,17 +96,16 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   const auto load = [&](int step) {
     Stage& stage = stages[step % kStages];
-    Barrier& arrived = filled[step % kStages];
+    uint64_t* arrived = pipeline.acquire(step, sizeof(Stage));
     const int k = (first_step + step) * kDepth;
-    arrived.arrive_and_expect(sizeof(Stage));
     if constexpr (kTransposed) {
       for (int row = 0; row < kRows; row += 32)
-        load_tile(a_map, 4 * (top + row), k, shared_address(stage.a + row * kDepth), arrived);
+        tma_load_tile(a_map, 4 * (top + row), k, shared_address(stage.a + row * kDepth), arrived);
     } else {
-      load_tile(a_map, 4 * k, top, shared_address(stage.a), arrived);
+      tma_load_tile(a_map, 4 * k, top, shared_address(stage.a), arrived);
     }
-    load_bytes(p.b + column_tile * all_steps + first_step + step, sizeof(Parts),
-               shared_address(&stage.b), arrived);
+    tma_load(p.b + column_tile * all_steps + first_step + step, sizeof(Parts),
+             shared_address(&stage.b), arrived);
   };
   for (int step = 0; threadIdx.x == 0 && step < min(steps, kStages); ++step) load(step);
 
@@ -136,7 +120,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   float sums[32] = {};
   for (int step = 0; step < steps; ++step) {
     const Stage& stage = stages[step % kStages];
-    filled[step % kStages].wait(step / kStages % 2);
+    pipeline.wait_until_filled(step);
     __syncwarp();
     float high[4][4], low[4][4];
 #pragma unroll
@@ -159,9 +143,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     // Tensor cores truncate as they sum. So the small products go first, and each stage starts from
     // zero and is added to the totals with proper rounding.
-    const uint64_t b_high = tile_descriptor(shared_address(stage.b.high));
-    const uint64_t b_low = tile_descriptor(shared_address(stage.b.low));
-    begin_products();
+    const uint64_t b_high = wgmma_descriptor(shared_address(stage.b.high));
+    const uint64_t b_low = wgmma_descriptor(shared_address(stage.b.low));
+    wgmma_fence();
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
       wgmma(sums, low[k], b_high + 2 * k, k > 0);
@@ -169,16 +153,13 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
 #pragma unroll
     for (int k = 0; k < 4; ++k) wgmma(sums, high[k], b_high + 2 * k, true);
-    end_products();
-    wait_for_sums(sums);
-    emptied[step % kStages].arrive();
+    wgmma_commit();
+    wgmma_wait_all(sums);
+    pipeline.release(step);
 #pragma unroll
     for (int at = 0; at < 32; ++at) totals[at] += sums[at];
     // The others have most likely left the stage before this one.
-    if (threadIdx.x == 0 && step > 0 && step - 1 + kStages < steps) {
-      emptied[(step - 1) % kStages].wait((step - 1) / kStages % 2);
-      load(step - 1 + kStages);
-    }
+    if (threadIdx.x == 0 && step > 0 && step - 1 + kStages < steps) load(step - 1 + kStages);
   }
 
   const bool in_pairs = p.columns % 2 == 0;
@@ -211,7 +192,7 @@ void multiply(const CudaContext& context, const float* a, const Product& p) {
   const int64_t blocks = ceil_div(p.rows, kRows) * ceil_div(p.columns, kColumns) * p.splits;
   launch_dependent(
       context, product_kernel<kTransposed>, {blocks, kThreads, kStages * sizeof(Stage)}, p,
-      tile_map(a, kTransposed ? p.depth : p.rows, bytes, bytes, kTransposed ? kDepth : kRows));
+      tensor_map(a, kTransposed ? p.depth : p.rows, bytes, bytes, kTransposed ? kDepth : kRows));
 }
 
-}  // namespace torch_ops::split
+}  // namespace torch_ops::continuous_conv::split

@@ -1,11 +1,11 @@
 // Chooses among the kernels that run a whole sweep.
-#include "common/hopper.cuh"
+
 #include "continuous_conv/cuda/launchers.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 
 bool try_whole_sweep(const CudaContext& context, const SweepParams& p) {
-  if (!has_wgmma()) return false;
+  if (!context.chip.has_wgmma) return false;
   const PatchLayout layout = patch_layout(context, p.column_values.dtype, p.column_values.channels);
   const bool fused = layout.dtype == DType::BFloat16 && takes_fused_sweep(p);
   if (!fused && !takes_split_sweep(p, layout)) return false;
@@ -14,4 +14,4 @@ bool try_whole_sweep(const CudaContext& context, const SweepParams& p) {
   return true;
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

@@ -4,11 +4,11 @@
 // fused_edges.cuh. Then each warpgroup multiplies a part of the filter, which it reads from L2 into
 // registers, by the slices of all 32 rows. Rows with more edges than shared memory holds make their
 // tile take several passes.
-#include "common/hopper.cuh"
+#include "common/cuda/wgmma.cuh"
 #include "continuous_conv/cuda/fused_edges.cuh"
 #include "continuous_conv/cuda/launchers.h"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 namespace {
 
 using namespace fused;
@@ -145,18 +145,8 @@ __device__ bool make_slices(const Params& p, Shared& shared, int warp, int first
   return any;
 }
 
-// 64 outputs by 16 from registers, times 16 by 32 rows. In warp w of the warpgroup,
-// sums[4 j + 2 i + c] is output 16 w + 8 i + lane / 4 of row 8 j + 2 (lane % 4) + c.
-__device__ void wgmma(float (&sums)[kRows / 2], const Fragment& a, uint64_t b) {
-  asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,"
-      "%12,%13,%14,%15}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;"
-      : FLOATS_8(sums), FLOATS_8(sums + 8)
-      : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b));
-}
-
 // Batches first, first + stride, ... of a slice, with two in flight. The barrier after the patches
-// comes once the first loads are on their way.
+// comes once the first loads are on their way. wgmma's rows are outputs, and its columns our rows.
 __device__ void apply_filter(const FilterBatch* filter, int first, int stride, int batches,
                              const Shared& shared, float (&sums)[kRows / 2]) {
   Fragment a[2][kBatchSteps];
@@ -170,7 +160,7 @@ __device__ void apply_filter(const FilterBatch* filter, int first, int stride, i
                    : "memory");
     }
   };
-  publish_stores();
+  fence_async_proxy();
   load(first, a[0]);
   load(first + stride, a[1]);
   __syncthreads();
@@ -178,13 +168,13 @@ __device__ void apply_filter(const FilterBatch* filter, int first, int stride, i
 #pragma unroll
     for (int side = 0; side < 2; ++side, batch += stride) {
       if (batch >= batches) break;
-      const uint64_t b = tile_descriptor(shared_address(shared.patches[batch * kBatchCells / 2]));
-      begin_products();
+      const uint64_t b = wgmma_descriptor(shared_address(shared.patches[batch * kBatchCells / 2]));
+      wgmma_fence();
 #pragma unroll
       for (int step = 0; step < kBatchSteps; ++step)
         wgmma(sums, a[side][step], b + step / 4 * (sizeof(shared.patches[0]) / 16) + step % 4 * 2);
-      end_products();
-      wait_for_sums(sums);
+      wgmma_commit();
+      wgmma_wait_all(sums);
       if (batch + 2 * stride < batches) load(batch + 2 * stride, a[side]);
     }
   }
@@ -382,10 +372,11 @@ void run_fused_sweep(const CudaContext& context, const SweepParams& p,
                       .pass_edges = kRowBytes / step_bytes(g) * kStep,
                       .step_bytes = step_bytes(g),
                       .inverse_size_x = 1.0F / g.size[0]};
-  const int64_t blocks = lesser<int64_t>(ceil_div(g.lists.rows, kRows), context.multiprocessors);
+  const int64_t blocks =
+      lesser<int64_t>(ceil_div(g.lists.rows, kRows), context.chip.multiprocessors);
   for (int first = 0; first < tiles; first += kWarpgroups)
     launch(context, slices.planes % kPlanes == 0 ? fused_kernel<true> : fused_kernel<false>,
            {blocks, kWarps * kWarp, sizeof(Shared)}, params, first);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

@@ -2,13 +2,13 @@
 #include "continuous_conv/cuda/launchers.h"
 #include "continuous_conv/cuda/split_product.cuh"
 
-namespace torch_ops {
+namespace torch_ops::continuous_conv {
 namespace {
 
 // Rows for a whole number of tiles on each multiprocessor, or of multiprocessors on each tile.
 int64_t chunk_rows(const CudaContext& context, int64_t row_bytes) {
   const int64_t rows = greater<int64_t>(1, chunk_bytes(context) / row_bytes);
-  const int64_t tiles = rows / split::kRows, even = context.multiprocessors;
+  const int64_t tiles = rows / split::kRows, even = context.chip.multiprocessors;
   if (tiles == 0) return rows;
   return split::kRows * (tiles >= even ? tiles - tiles % even : even / ceil_div(even, tiles));
 }
@@ -109,7 +109,7 @@ void run_split_sweep(const CudaContext& context, const SweepParams& p,
   // A product is split only as far as gives each multiprocessor one tile.
   auto* sums = context.scratch<float>(
       greater(greater(size, by_filter ? length : 0) * p.outputs,
-              int64_t{context.multiprocessors} * split::kRows * split::kColumns));
+              int64_t{context.chip.multiprocessors} * split::kRows * split::kColumns));
   auto* values =
       by_filter ? context.scratch<split::Parts>(split::count_parts(size, p.outputs)) : nullptr;
   auto* totals = by_filter && size < rows ? context.scratch<float>(length * p.outputs) : nullptr;
@@ -130,4 +130,4 @@ void run_split_sweep(const CudaContext& context, const SweepParams& p,
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::continuous_conv

@@ -1,6 +1,7 @@
+#include "common/cpu/simd.h"
 #include "csr_spmv/cpu/tiles.h"
 
-namespace torch_ops {
+namespace torch_ops::csr_spmv {
 namespace {
 
 constexpr int kRun = 256;  // entries that are summed apart, so that a long row keeps its digits
@@ -24,7 +25,7 @@ struct Operands {
   // than filling them one by one.
   A short_dot(int64_t e, int64_t end) const {
     constexpr int64_t kVector = 16 / sizeof(A);
-    using Lanes [[gnu::vector_size(16)]] = A;
+    using Lanes = Simd<A, kVector>;
     const auto terms = [&](int64_t first) {
       Lanes left;
       Lanes right;
@@ -70,7 +71,7 @@ struct Operands {
   template <int kWidth, class Emit>
   void combine(int64_t begin, int64_t end, int64_t& first, const Emit& emit) const {
     constexpr int kVector = lesser<int>(kWidth, 32 / sizeof(A));
-    using Lanes [[gnu::vector_size(kVector * sizeof(A))]] = A;
+    using Lanes = Simd<A, kVector>;
     for (; first + kWidth <= k; first += kWidth) {
       Lanes sums[kWidth / kVector] = {};
       for (int64_t from = begin; from < end; from += kRun) {
@@ -157,4 +158,4 @@ const Faults* multiply(const CpuContext& context, const Product& p, const Layout
   return faults;
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::csr_spmv

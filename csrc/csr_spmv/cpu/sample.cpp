@@ -1,12 +1,13 @@
+#include "common/cpu/simd.h"
 #include "csr_spmv/cpu/tiles.h"
 
-namespace torch_ops {
+namespace torch_ops::csr_spmv {
 namespace {
 
 template <class T>
 Acc<T> dot(const T* a, const T* b, int64_t k) {
   constexpr int kLanes = 8;
-  using Lanes [[gnu::vector_size(kLanes * sizeof(Acc<T>))]] = Acc<T>;
+  using Lanes = Simd<Acc<T>, kLanes>;
   if (k == 1) return widen(*a) * widen(*b);
   Lanes sums{};
   int64_t c = 0;
@@ -41,4 +42,4 @@ void sample(const CpuContext& /*context*/, const Sampling& p, const Layout& /*la
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::csr_spmv

@@ -7,10 +7,10 @@
 #include <atomic>
 #include <utility>
 
-#include "common/cpu.h"
+#include "common/cpu/parallel.h"
 #include "csr_spmv/merge_path.h"
 
-namespace torch_ops {
+namespace torch_ops::csr_spmv {
 
 constexpr int kItems = 1 << 11;
 
@@ -111,4 +111,4 @@ Faults for_each_tile(const Lists& m, const Body& body) {
   return {offsets, columns};
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::csr_spmv

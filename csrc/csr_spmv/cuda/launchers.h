@@ -3,7 +3,7 @@
 
 #include "csr_spmv/kernels.h"
 
-namespace torch_ops {
+namespace torch_ops::csr_spmv {
 
 // The items in the tile of a block, for k = 1 and for sampling.
 constexpr int kBlockItems = 2048;
@@ -20,4 +20,4 @@ Panels plan_panels(const CudaContext&, const Context& lasting, const Lists&);
 void multiply_slices(const CudaContext&, const Product&, const Slices&);
 void multiply_panels(const CudaContext&, const Product&, const Panels&);
 
-}  // namespace torch_ops
+}  // namespace torch_ops::csr_spmv

@@ -1,9 +1,9 @@
 // Chooses the kernel.
-#include "common/cuda.cuh"
+#include "common/cuda/launch.cuh"
 #include "csr_spmv/cuda/launchers.h"
 #include "csr_spmv/merge_path.h"
 
-namespace torch_ops {
+namespace torch_ops::csr_spmv {
 namespace {
 
 constexpr int kSamples = 1024;
@@ -54,4 +54,4 @@ const Faults* multiply(const CudaContext& context, const Product& p, const Layou
   return layout.faults;
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::csr_spmv

@@ -2,11 +2,12 @@
 // fits in shared memory, where a gather costs a tenth of one from L2, and with 16-bit columns.
 // A block takes some of the rows of one panel, and a group of lanes one row at a time. If there are
 // several panels, a second launch adds their sums.
-#include "common/async_copy.cuh"
-#include "common/cuda.cuh"
+#include "common/cuda/cp_async.cuh"
+#include "common/cuda/launch.cuh"
+#include "common/cuda/warp.cuh"
 #include "csr_spmv/cuda/launchers.h"
 
-namespace torch_ops {
+namespace torch_ops::csr_spmv {
 namespace {
 
 constexpr int kThreads = 512;
@@ -57,8 +58,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3)
         if (columns[i] >= 0) sum += widen(values[i]) * widen(x[columns[i]]);
       }
     }
-    for (int distance = 1; distance < s.lanes; distance *= 2)
-      sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    sum = sum_lanes(sum, s.lanes);
     if (member > 0 || row >= rows) continue;
     if (sums == nullptr) {
       p.store<T>(row, sum);
@@ -78,8 +78,7 @@ __global__ void add_panels_kernel(const __grid_constant__ Product p, int panels,
 #pragma unroll 8
   for (int panel = lane_id() % 8; panel < (row < p.matrix.rows ? panels : 0); panel += 8)
     sum += sums[panel * p.matrix.rows + row];
-  for (int distance = 1; distance < 8; distance *= 2)
-    sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  sum = sum_lanes(sum, 8);
   if (lane_id() % 8 == 0 && row < p.matrix.rows) p.store<T>(row, sum);
 }
 
@@ -109,7 +108,7 @@ __global__ void survey_kernel(Lists m, Panels s, int* loads, Survey* survey) {
 
 Panels plan_panels(const CudaContext& context, const Context& lasting, const Lists& m) {
   // The widest panel whose x fits as float64, so that a plan serves every type.
-  const int widest = lesser(1 << 14, shared_bytes_limit() / 8) / 8 * 8;
+  const int widest = lesser(1 << 14, context.chip.shared_bytes / 8) / 8 * 8;
   Panels s{.count = static_cast<int>(ceil_div(m.columns, widest))};
   s.width = static_cast<int>(ceil_div(m.columns, s.count * 8) * 8);
   const int64_t parts = m.rows * s.count;
@@ -118,7 +117,7 @@ Panels plan_panels(const CudaContext& context, const Context& lasting, const Lis
   while (s.lanes < kWarp && mean * 5 > s.lanes * kInFlight * 4) s.lanes *= 2;
   // The parts have to be long enough to read whole lines, and many enough to fill the GPU.
   if (mean < 32 || m.rows * s.lanes < kThreads ||
-      parts * s.lanes < int64_t{kThreads} * context.multiprocessors || m.entries < 1 << 20)
+      parts * s.lanes < int64_t{kThreads} * context.chip.multiprocessors || m.entries < 1 << 20)
     return {};
 
   auto* starts = context.scratch<int32_t>(parts + m.rows);
@@ -173,4 +172,4 @@ void multiply_panels(const CudaContext& context, const Product& p, const Panels&
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::csr_spmv

@@ -2,10 +2,10 @@
 #include <bit>
 #include <cub/device/device_scan.cuh>
 
-#include "common/warp.cuh"
+#include "common/cuda/warp.cuh"
 #include "csr_spmv/cuda/slices.cuh"
 
-namespace torch_ops {
+namespace torch_ops::csr_spmv {
 namespace {
 
 using Slice = Slices::Slice;
@@ -114,7 +114,7 @@ Slices plan_slices(const CudaContext& context, const Context& lasting, const Lis
   const auto slices_for = [&](int lanes) { return ceil_div(m.rows * lanes, kWarp); };
   while (s.lanes < kWarp &&
          m.entries >
-             m.rows * s.lanes * (slices_for(s.lanes) < 16 * context.multiprocessors ? 7 : 31))
+             m.rows * s.lanes * (slices_for(s.lanes) < 16 * context.chip.multiprocessors ? 7 : 31))
     s.lanes *= 2;
   // With under one entry for each lane, the work would follow the rows and not the entries.
   if (m.entries < slices_for(s.lanes) * kWarp) return {};
@@ -157,4 +157,4 @@ Slices plan_slices(const CudaContext& context, const Context& lasting, const Lis
   return s;
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::csr_spmv

@@ -2,9 +2,10 @@
 // memory, and then deals out the entries.
 #include <bit>
 
+#include "common/cuda/warp.cuh"
 #include "csr_spmv/cuda/tiles.cuh"
 
-namespace torch_ops {
+namespace torch_ops::csr_spmv {
 namespace {
 
 constexpr int kThreads = 256;
@@ -82,8 +83,7 @@ __global__ void __launch_bounds__(kThreads, kPack == 0 ? 6 : 3)
 #pragma unroll
           for (int l = 0; l < kPack; ++l) sum += widen(left.at[l]) * widen(right.at[l]);
         }
-        for (int distance = 1; distance < lanes; distance *= 2)
-          sum += __shfl_xor_sync(kAllLanes, sum, distance);
+        sum = sum_lanes(sum, lanes);
         if (member == owner) results[i] = sum;
       }
     }
@@ -123,4 +123,4 @@ void sample(const CudaContext& context, const Sampling& p, const Layout& layout)
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::csr_spmv

@@ -7,10 +7,11 @@
 // Each lane's part of the structure is a list of words: where its row starts among the slice's
 // values, and then its columns, counted from the slice's lowest and padded with 0. Slices with the
 // same lists share one copy, so a regular matrix moves little more than its values.
-#include "common/async_copy.cuh"
+#include "common/cuda/cp_async.cuh"
+#include "common/cuda/warp.cuh"
 #include "csr_spmv/cuda/slices.cuh"
 
-namespace torch_ops {
+namespace torch_ops::csr_spmv {
 namespace {
 
 constexpr int kWarps = 4;
@@ -72,9 +73,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     add_chunk(1, chunks == 1);
 #pragma unroll 1
     for (int left = chunks - 1; left > 0; --left) add_chunk(0, left == 1);
-#pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2)
-      sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    sum = sum_lanes(sum, kLanes);
     const unsigned row = (first + n) * (kWarp / kLanes * 1U) + lane_id() / kLanes;
     if (lane_id() % kLanes == 0 && row < p.matrix.rows) p.store<T>(row, sum);
   }
@@ -95,7 +94,7 @@ void multiply_slices(const CudaContext& context, const Product& p, const Slices&
     // Enough values in flight to keep memory busy, unless that would leave the GPU short of warps.
     const int wanted = 3072 / (s.largest * static_cast<int>(sizeof(T)));
     const int per_warp =
-        greater(1, lesser(lesser(wanted, 8), s.count / (64 * context.multiprocessors)));
+        greater(1, lesser(lesser(wanted, 8), s.count / (64 * context.chip.multiprocessors)));
     const auto room = static_cast<int>(ceil_div(per_warp * s.largest, 8) * 8 + 16);
     launch(context, s.wide ? kernel_for<T, uint32_t>(s.lanes) : kernel_for<T, uint16_t>(s.lanes),
            {ceil_div(s.count, per_warp * kWarps), kWarps * kWarp, kWarps * room * sizeof(T)}, p, s,
@@ -103,4 +102,4 @@ void multiply_slices(const CudaContext& context, const Product& p, const Slices&
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::csr_spmv

@@ -1,10 +1,10 @@
 // The format that plan_slices.cu writes and slices.cu reads.
 #pragma once
 
-#include "common/cuda.cuh"
+#include "common/cuda/launch.cuh"
 #include "csr_spmv/cuda/launchers.h"
 
-namespace torch_ops {
+namespace torch_ops::csr_spmv {
 
 // Four warps' float64 values then fit in the shared memory that every GPU gives.
 constexpr int kLargestSlice = 1400;
@@ -23,4 +23,4 @@ struct alignas(16) Chunk {
   __device__ void set(int w, uint32_t word) { packed[w * kBits / 32] |= word << (w * kBits % 32); }
 };
 
-}  // namespace torch_ops
+}  // namespace torch_ops::csr_spmv

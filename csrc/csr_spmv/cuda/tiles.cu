@@ -3,9 +3,10 @@
 // more work, and a warp takes a smaller tile and a slab of the columns of x.
 #include <bit>
 
+#include "common/cuda/warp.cuh"
 #include "csr_spmv/cuda/tiles.cuh"
 
-namespace torch_ops {
+namespace torch_ops::csr_spmv {
 namespace {
 
 constexpr int kThreads = 256;
@@ -67,8 +68,7 @@ __global__ void __launch_bounds__(kTeam, sizeof(T) == 8 || sizeof(Index) == 8 ? 
 #pragma unroll 2
     for (int e = first; e < end; e += 2 * step)
       sum += terms[e] + (e + step < end ? terms[e + step] : 0);
-    for (int distance = 1; distance < lanes; distance *= 2)
-      sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    sum = sum_lanes(sum, lanes);
     if (r < 0 || (me & (lanes - 1)) != 0) return;
     if (rows.is_tail(r) || rows.is_head(r)) {
       (rows.is_tail(r) ? parts.tails : parts.heads)[blockIdx.x] = sum;
@@ -132,9 +132,7 @@ __global__ void __launch_bounds__(kThreads, 4)
       for (int at = 0; at < kInFlight * kPack; ++at)
         sums.at[at % kPack] += factors[at / kPack] * widen(gathered[at / kPack].at[at % kPack]);
     }
-    for (int distance = across; distance < lanes; distance *= 2) {
-      for (A& sum : sums.at) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-    }
+    for (A& sum : sums.at) sum = sum_lanes(sum, lanes, across);
     if (r < 0 || (lane_id() & (lanes - 1)) >= across) return;
     if (rows.is_tail(r) || rows.is_head(r)) {
       *reinterpret_cast<Pack<A, kPack>*>((rows.is_tail(r) ? parts.tails : parts.heads) +
@@ -274,4 +272,4 @@ const Faults* multiply_matrix(const CudaContext& context, const Product& p) {
   return tiles.faults;
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::csr_spmv

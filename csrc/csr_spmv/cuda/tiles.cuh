@@ -1,11 +1,11 @@
 // What the kernels over merge-path tiles share. A team of threads, a block or a warp, takes a tile.
 #pragma once
 
-#include "common/cuda.cuh"
+#include "common/cuda/launch.cuh"
 #include "csr_spmv/cuda/launchers.h"
 #include "csr_spmv/merge_path.h"
 
-namespace torch_ops {
+namespace torch_ops::csr_spmv {
 
 struct Tiles {
   int64_t count;
@@ -136,4 +136,4 @@ struct TileRows {
   }
 };
 
-}  // namespace torch_ops
+}  // namespace torch_ops::csr_spmv

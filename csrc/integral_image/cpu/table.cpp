@@ -6,10 +6,11 @@
 #include <algorithm>
 #include <vector>
 
-#include "common/cpu.h"
+#include "common/cpu/parallel.h"
+#include "common/cpu/simd.h"
 #include "integral_image/pixels.h"
 
-namespace torch_ops {
+namespace torch_ops::integral_image {
 namespace {
 
 constexpr int64_t kGrain = 1 << 16;  // pixels
@@ -17,7 +18,7 @@ constexpr int64_t kGrain = 1 << 16;  // pixels
 template <class S>
 struct Simd {
   static constexpr int kLanes = 32 / sizeof(S);
-  using Lanes [[gnu::vector_size(32), gnu::aligned(sizeof(S)), gnu::may_alias]] = S;
+  using Lanes = UnalignedSimd<S, 32 / sizeof(S)>;
 
   static Lanes prefix_sums(Lanes v) {
     if constexpr (kLanes == 4) {
@@ -128,4 +129,4 @@ void build_table(const CpuContext& context, const TableParams& p) {
       p, [&]<class Pixel, class Entry>(Pixel, Entry) { build_bands<Pixel, Entry>(context, p); });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::integral_image

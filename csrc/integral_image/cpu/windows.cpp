@@ -1,16 +1,17 @@
 // A thread takes a tile of runs and columns, with one SIMD lane to a column.
 #include "integral_image/windows.h"
+#include "common/cpu/simd.h"
 
-#include "common/cpu.h"
+#include "common/cpu/parallel.h"
 
-namespace torch_ops {
+namespace torch_ops::integral_image {
 namespace {
 
 // Small enough for the pages of a tile, and of its transpose, to stay in the TLB.
 constexpr int64_t kTileRuns = 16;
 constexpr int64_t kTileColumns = 128;
 constexpr int kLanes = 4;
-using Lanes [[gnu::vector_size(kLanes * sizeof(double))]] = double;
+using Lanes = Simd<double, kLanes>;
 
 // Value is Lanes for kLanes columns, or double for one.
 template <class T, int kRun, class Value>
@@ -72,4 +73,4 @@ void sum_windows(const CpuContext& context, const WindowParams& p) {
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::integral_image

@@ -10,9 +10,9 @@
 // sum with just those bits sets the slot's escape byte instead.
 #pragma once
 
-#include "common/cuda.cuh"
+#include "common/cuda/launch.cuh"
 
-namespace torch_ops {
+namespace torch_ops::integral_image {
 
 constexpr int kEmptyByte = 0xfb;
 
@@ -88,4 +88,4 @@ struct Chains {
   }
 };
 
-}  // namespace torch_ops
+}  // namespace torch_ops::integral_image

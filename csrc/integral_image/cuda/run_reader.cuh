@@ -1,9 +1,9 @@
 // Reads runs of eight adjacent pixels at any address, with aligned vector loads.
 #pragma once
 
-#include "common/cuda.cuh"
+#include "common/cuda/launch.cuh"
 
-namespace torch_ops {
+namespace torch_ops::integral_image {
 
 constexpr int kRun = 8;
 
@@ -109,4 +109,4 @@ class RunReader {
   const Span& span_;
 };
 
-}  // namespace torch_ops
+}  // namespace torch_ops::integral_image

@@ -7,13 +7,13 @@
 //
 // A float32 entry takes at most 16 roundings of float32 (9.5e-7), whatever the image's size: 1 for
 // a square, 9 in step 1, and 6 in step 4. All longer sums are float64.
-#include "common/warp.cuh"
+#include "common/cuda/warp.cuh"
 #include "integral_image/cuda/chains.cuh"
 #include "integral_image/cuda/run_reader.cuh"
 #include "integral_image/cuda/table_thin.h"
 #include "integral_image/pixels.h"
 
-namespace torch_ops {
+namespace torch_ops::integral_image {
 namespace {
 
 constexpr int kWidest = 256;
@@ -243,11 +243,11 @@ TileShape choose_shape(const CudaContext& context, const Images<const void*>& im
     columns /= 2;
 
   // Narrow tiles are taller, since an image's chain down passes only so many tiles a second.
-  int rows = lesser(64 << 10, shared_bytes_limit() * 3 / 4) / (kWidest * bytes);
+  int rows = lesser(64 << 10, context.chip.shared_bytes * 3 / 4) / (kWidest * bytes);
   if (columns < 128) rows *= 128 / columns;
   // Lower tiles where there would be too few to fill the GPU.
   const int64_t strips = image.batch * ceil_div(image.width, columns);
-  while (rows > 32 && strips * ceil_div(image.height, rows) < 2 * context.multiprocessors)
+  while (rows > 32 && strips * ceil_div(image.height, rows) < 2 * context.chip.multiprocessors)
     rows /= 2;
   if (image.width > columns) rows = lesser(rows, columns);
   const int64_t even = ceil_div(image.height, ceil_div(image.height, rows / kRun * kRun));
@@ -304,4 +304,4 @@ void build_table(const CudaContext& context, const TableParams& p) {
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::integral_image

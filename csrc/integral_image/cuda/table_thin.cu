@@ -1,11 +1,11 @@
 // The image is turned so that its rows are the long side. A warp takes a piece of all the rows, and
 // lane l the columns l, l + 32, ... of it. What lies left of each piece is the integral image of
 // the pieces' sums, which is the same problem at 1/512 of the size.
-#include "common/warp.cuh"
+#include "common/cuda/warp.cuh"
 #include "integral_image/cuda/table_thin.h"
 #include "integral_image/pixels.h"
 
-namespace torch_ops {
+namespace torch_ops::integral_image {
 namespace {
 
 constexpr int kWarps = 4;
@@ -135,4 +135,4 @@ void build_thin_table(const CudaContext& context, const TableParams& params) {
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::integral_image

@@ -3,8 +3,8 @@
 
 #include "integral_image/kernels.h"
 
-namespace torch_ops {
+namespace torch_ops::integral_image {
 
 void build_thin_table(const CudaContext&, const TableParams&);
 
-}  // namespace torch_ops
+}  // namespace torch_ops::integral_image

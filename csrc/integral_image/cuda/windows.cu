@@ -1,8 +1,8 @@
 // A thread takes one run of one column, and the lanes of a warp adjacent columns.
-#include "common/cuda.cuh"
+#include "common/cuda/launch.cuh"
 #include "integral_image/windows.h"
 
-namespace torch_ops {
+namespace torch_ops::integral_image {
 namespace {
 
 constexpr int kWarps = 8;
@@ -87,4 +87,4 @@ void sum_windows(const CudaContext& context, const WindowParams& p) {
                                     [&]<class In>(In) { sum_windows_as<In, float>(context, p); });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::integral_image

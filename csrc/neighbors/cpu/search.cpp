@@ -5,10 +5,10 @@
 #include <numeric>
 #include <vector>
 
-#include "common/cpu.h"
+#include "common/cpu/parallel.h"
 #include "neighbors/probe.h"
 
-namespace torch_ops {
+namespace torch_ops::neighbors {
 namespace {
 
 constexpr int64_t kQueriesPerTask = 128;
@@ -181,4 +181,4 @@ void list_nearest(const CpuContext& /*context*/, const SearchParams& p, const Tr
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::neighbors

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "common/cpu.h"
+#include "common/cpu/parallel.h"
 
-namespace torch_ops {
+namespace torch_ops::neighbors {
 namespace {
 
 // Each thread sorts a run, and the runs are merged in pairs.
@@ -51,4 +51,4 @@ Tree build_tree(const CpuContext& context, const SearchParams& p) {
   return tree;
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::neighbors

@@ -1,9 +1,9 @@
 // k nearest neighbours. A warp takes one query; it visits nearer boxes first, and
 // skips those that cannot beat the worst candidate that it keeps.
-#include "common/warp.cuh"
+#include "common/cuda/warp.cuh"
 #include "neighbors/probe.h"
 
-namespace torch_ops {
+namespace torch_ops::neighbors {
 namespace {
 
 constexpr int kWarps = 4;
@@ -184,4 +184,4 @@ void list_nearest(const CudaContext& context, const SearchParams& p, const Tree&
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::neighbors

@@ -8,10 +8,10 @@
 #include <bit>
 #include <cub/device/device_scan.cuh>
 
-#include "common/warp.cuh"
+#include "common/cuda/warp.cuh"
 #include "neighbors/probe.h"
 
-namespace torch_ops {
+namespace torch_ops::neighbors {
 namespace {
 
 constexpr int kWarps = 4;
@@ -155,7 +155,7 @@ void run(const CudaContext& context, const SearchParams& p, const Tree& tree,
          const SearchResult& out, int64_t* counts) {
   // Groups are as large as still leaves each multiprocessor 32 warps.
   const int64_t most =
-      tree.queries_are_sorted ? p.queries.size / (32 * context.multiprocessors) : 1;
+      tree.queries_are_sorted ? p.queries.size / (32 * context.chip.multiprocessors) : 1;
   const auto group =
       static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(most, 1, kWarp)));
   dispatch_probe(p, [&]<class P>(std::type_identity<P>) {
@@ -185,4 +185,4 @@ void list_within(const CudaContext& context, const SearchParams& p, const Tree& 
   run<true>(context, p, tree, out, nullptr);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::neighbors

@@ -2,10 +2,10 @@
 #include <cub/block/block_merge_sort.cuh>
 #include <cub/device/device_merge_sort.cuh>
 
-#include "common/warp.cuh"
+#include "common/cuda/warp.cuh"
 #include "neighbors/tree.h"
 
-namespace torch_ops {
+namespace torch_ops::neighbors {
 namespace {
 
 // Sorted queries share their nodes. For fewer than this, the sort costs more than that saves.
@@ -46,7 +46,7 @@ __global__ void merge_runs_kernel(const Point<T>* runs, int size, int lanes, Poi
       end = middle;
     }
   }
-  for (int step = 1; step < lanes; step *= 2) before += __shfl_xor_sync(kAllLanes, before, step);
+  before = sum_lanes(before, lanes);
   if (first == 0 && thread / lanes < size) out[before] = point;
 }
 
@@ -114,4 +114,4 @@ Tree build_tree(const CudaContext& context, const SearchParams& p) {
   return tree;
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::neighbors

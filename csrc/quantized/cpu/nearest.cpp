@@ -5,10 +5,10 @@
 #include <bit>
 #include <vector>
 
-#include "common/cpu.h"
+#include "common/cpu/parallel.h"
 #include "quantized/kernels.h"
 
-namespace torch_ops {
+namespace torch_ops::quantized {
 namespace {
 
 using Match = std::pair<int64_t, int64_t>;  // distance, index
@@ -96,4 +96,4 @@ void nearest_codes(const CpuContext& /*context*/, const NearestCodes& p) {
   search<32>(p);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::quantized

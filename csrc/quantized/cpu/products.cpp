@@ -5,10 +5,10 @@
 #include <bit>
 #include <vector>
 
-#include "common/cpu.h"
+#include "common/cpu/parallel.h"
 #include "quantized/output.h"
 
-namespace torch_ops {
+namespace torch_ops::quantized {
 namespace {
 
 constexpr int64_t kTileA = 96;
@@ -157,4 +157,4 @@ void inner_products(const CpuContext& /*context*/, const InnerProducts& products
       });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::quantized

@@ -1,7 +1,7 @@
-#include "common/cpu.h"
+#include "common/cpu/parallel.h"
 #include "quantized/output.h"
 
-namespace torch_ops {
+namespace torch_ops::quantized {
 
 void quantize_rows(const CpuContext& /*context*/, const RowQuantization& p) {
   dispatch_floats(p.dtype, [&]<class T>(T) {
@@ -21,4 +21,4 @@ void quantize_rows(const CpuContext& /*context*/, const RowQuantization& p) {
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::quantized

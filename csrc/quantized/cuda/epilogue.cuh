@@ -1,11 +1,11 @@
 // From raw sums to the output. A thread keeps four adjacent columns, and goes down the rows.
 #pragma once
 
-#include "common/cuda.cuh"
+#include "common/cuda/launch.cuh"
 #include "quantized/cuda/launchers.h"
 #include "quantized/output.h"
 
-namespace torch_ops {
+namespace torch_ops::quantized {
 
 // Total is int32, or a float type for sums that b's scales are already in.
 template <class Total>
@@ -102,4 +102,4 @@ class FourColumns {
   float biases_[4];
 };
 
-}  // namespace torch_ops
+}  // namespace torch_ops::quantized

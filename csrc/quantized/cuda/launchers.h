@@ -1,12 +1,10 @@
 // The CUDA kernels among which products.cu chooses.
 #pragma once
 
+#include "common/cuda/mma.cuh"
 #include "quantized/kernels.h"
 
-namespace torch_ops {
-
-// The products that the tensor cores make, by the types of a and b. Bits counts the pairs of ones.
-enum class Kind { SignedSigned, SignedUnsigned, UnsignedSigned, UnsignedUnsigned, Bits };
+namespace torch_ops::quantized {
 
 // The elements that a warp takes at a step of 4-bit rows. Groups are padded to whole steps.
 constexpr int kNibbleStep = 128;
@@ -25,9 +23,9 @@ struct AlignedProducts : InnerProducts {
   int64_t b_bytes;
   Correction correction;
 
-  Kind kind() const {
-    if (a.bits == 1) return Kind::Bits;
-    return static_cast<Kind>((a.is_signed ? 0 : 2) + (b.is_signed || b.bits == 4 ? 0 : 1));
+  MmaKind kind() const {
+    if (a.bits == 1) return MmaKind::Bits;
+    return static_cast<MmaKind>((a.is_signed ? 0 : 2) + (b.is_signed || b.bits == 4 ? 0 : 1));
   }
 };
 
@@ -41,12 +39,12 @@ int64_t align_rows(const CudaContext&, PackedRows& rows, int64_t length, int bit
 void wgmma_products(const CudaContext&, const AlignedProducts&);
 void mma_products(const CudaContext&, const AlignedProducts&);
 
-// Calls body(std::integral_constant<Kind, kind>{}).
+// Calls body(std::integral_constant<MmaKind, kind>{}).
 template <int kFirst = 0, class Body>
-void dispatch_kind(Kind kind, const Body& body) {
-  constexpr auto kKind = static_cast<Kind>(kFirst);
-  if (kind == kKind) return body(std::integral_constant<Kind, kKind>{});
-  if constexpr (kKind != Kind::Bits) dispatch_kind<kFirst + 1>(kind, body);
+void dispatch_kind(MmaKind kind, const Body& body) {
+  constexpr auto kKind = static_cast<MmaKind>(kFirst);
+  if (kind == kKind) return body(std::integral_constant<MmaKind, kKind>{});
+  if constexpr (kKind != MmaKind::Bits) dispatch_kind<kFirst + 1>(kind, body);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::quantized

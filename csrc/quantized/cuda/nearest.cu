@@ -6,9 +6,10 @@
 #include <bit>
 #include <cub/block/block_scan.cuh>
 
-#include "quantized/cuda/mma.cuh"
+#include "common/cuda/warp.cuh"
+#include "quantized/cuda/words.cuh"
 
-namespace torch_ops {
+namespace torch_ops::quantized {
 namespace {
 
 constexpr int kWarps = 8;
@@ -45,8 +46,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   }
 #pragma unroll
   for (int32_t& count : ones) {
-    count += __shfl_xor_sync(kAllLanes, count, 1);
-    count += __shfl_xor_sync(kAllLanes, count, 2);
+    count = sum_lanes(count, 4);
   }
 
   for (int64_t first_query = 0; first_query < p.queries.rows; first_query += kQueries) {
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
           const Words words = load_words(query, first + s * 64, own_bytes);
 #pragma unroll
           for (int i = 0; i < kCodes / 16; ++i)
-            mma<Kind::Bits>(sums[i], codes[2 * i][s], codes[2 * i + 1][s], words);
+            mma<MmaKind::Bits>(sums[i], codes[2 * i][s], codes[2 * i + 1][s], words);
         }
       }
       int32_t best[2] = {kFar, kFar};
@@ -73,8 +73,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
       const bool odd = (lane_id() & 4) != 0;
       int32_t least =
           min(odd ? best[1] : best[0], __shfl_xor_sync(kAllLanes, odd ? best[0] : best[1], 4));
-      least = min(least, __shfl_xor_sync(kAllLanes, least, 8));
-      least = min(least, __shfl_xor_sync(kAllLanes, least, 16));
+      least = reduce_lanes(least, cg::less<int>(), kWarp, 8);
       if (lane_id() < 8) staged[q + lane_id() % 4 * 2 + odd][warp] = least;
     }
     __syncthreads();
@@ -115,8 +114,7 @@ __global__ void distances_kernel(NearestCodes p, Chosen chosen, int32_t* distanc
     const Words b = load_words(p.database.data + code * p.database.stride, at, p.bytes);
     for (int w = 0; w < 4; ++w) distance += __popc(a.at[w] ^ b.at[w]);
   }
-  distance += __shfl_xor_sync(kAllLanes, distance, 1);
-  distance += __shfl_xor_sync(kAllLanes, distance, 2);
+  distance = sum_lanes(distance, 4);
   if (lane_id() % 4 == 0)
     distances[n] = code < p.database.rows ? distance : static_cast<int32_t>(8 * p.bytes + 1);
 }
@@ -252,4 +250,4 @@ void nearest_codes(const CudaContext& context, const NearestCodes& search) {
   }
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::quantized

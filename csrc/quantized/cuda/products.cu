@@ -1,9 +1,9 @@
 // Brings the operands into the form that the tensor cores read, and chooses a kernel.
-#include "common/hopper.cuh"
-#include "common/warp.cuh"
-#include "quantized/cuda/mma.cuh"
+#include "common/cuda/warp.cuh"
+#include "common/cuda/wgmma.cuh"
+#include "quantized/cuda/words.cuh"
 
-namespace torch_ops {
+namespace torch_ops::quantized {
 namespace {
 
 // A warp sums one aligned row, and writes its part of the Correction. With the sums s and the zero
@@ -133,8 +133,9 @@ void inner_products(const CudaContext& context, const InnerProducts& products) {
   // With few rows of a, reading b is all the work, so its nibbles are widened only in registers.
   const bool is_few = p.a.rows <= (p.group > 0 ? 64 : 8);
   const bool fits_tma = greater(p.a.rows, p.b.rows) < 1 << 30 && p.length < 1 << 23;
-  const bool on_hopper =
-      !is_few && fits_tma && (p.group == 0 || !(has_zero_points || p.out.wide)) && has_wgmma();
+  const bool on_hopper = !is_few && fits_tma &&
+                         (p.group == 0 || !(has_zero_points || p.out.wide)) &&
+                         context.chip.has_wgmma;
   const bool keeps_nibbles =
       p.b.bits == 4 && !on_hopper && (p.group > 0 || (is_few && !has_zero_points));
   p.a_bytes = align_rows(context, p.a, p.length, p.a.bits == 1 ? 1 : 8, p.group);
@@ -149,4 +150,4 @@ void inner_products(const CudaContext& context, const InnerProducts& products) {
   mma_products(context, p);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::quantized

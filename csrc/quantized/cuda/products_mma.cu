@@ -6,15 +6,15 @@
 // and deal out the steps, which keeps enough of b in flight. Otherwise they take two by two tiles,
 // and share their rows through L1.
 #include "quantized/cuda/epilogue.cuh"
-#include "quantized/cuda/mma.cuh"
+#include "quantized/cuda/words.cuh"
 
-namespace torch_ops {
+namespace torch_ops::quantized {
 namespace {
 
 constexpr int kWarps = 4;
 
 // Total is int32, or the type of b's scales if there are groups. kZeroPoints is for groups too.
-template <Kind kKind, bool kNibbles, class Total, int kB, int kA, bool kZeroPoints = false>
+template <MmaKind kKind, bool kNibbles, class Total, int kB, int kA, bool kZeroPoints = false>
 struct WarpTile {
   static constexpr bool kGrouped = !std::is_integral_v<Total>;
   static constexpr int kParts = kNibbles ? 2 : 1;
@@ -131,7 +131,7 @@ struct WarpTile {
   }
 };
 
-template <Kind kKind, bool kNibbles, class Total, int kB, int kA, bool kZeroPoints = false>
+template <MmaKind kKind, bool kNibbles, class Total, int kB, int kA, bool kZeroPoints = false>
 __global__ void __launch_bounds__(kWarps* kWarp, kB > 1                  ? 2
                                                  : kA > 1 || kZeroPoints ? 4
                                                                          : 7)
@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kB > 1                  ? 2
   FourColumns<Total>(p, n).template store_rows<kA * kB>(tile.m + top, kRowStep, sums);
 }
 
-template <Kind kKind, bool kNibbles, class Total, int kB, int kA, bool kZeroPoints = false>
+template <MmaKind kKind, bool kNibbles, class Total, int kB, int kA, bool kZeroPoints = false>
 void run(const CudaContext& context, const AlignedProducts& p) {
   constexpr int kSide = kB == 1 ? 1 : 2;
   const int64_t down = ceil_div(p.a.rows, 8 * kA * kSide);
@@ -192,8 +192,8 @@ void run(const CudaContext& context, const AlignedProducts& p) {
 void mma_products(const CudaContext& context, const AlignedProducts& p) {
   // Large tiles need enough of both sides to fill them, and the GPU.
   const bool is_large =
-      p.a.rows > 64 && p.a.rows * p.b.rows > int64_t{2048} * context.multiprocessors;
-  dispatch_kind(p.kind(), [&]<Kind kKind>(std::integral_constant<Kind, kKind>) {
+      p.a.rows > 64 && p.a.rows * p.b.rows > int64_t{2048} * context.chip.multiprocessors;
+  dispatch_kind(p.kind(), [&]<MmaKind kKind>(std::integral_constant<MmaKind, kKind>) {
     const auto choose = [&]<class Total>(Total) {
       constexpr bool kGrouped = !std::is_integral_v<Total>;
       if (is_large) return run<kKind, kGrouped, Total, kGrouped ? 2 : 4, 4>(context, p);
@@ -201,7 +201,7 @@ void mma_products(const CudaContext& context, const AlignedProducts& p) {
       run<kKind, kGrouped, Total, 1, 1>(context, p);
     };
     if (p.b.bits != 4) return choose(int32_t{});
-    if constexpr (kKind == Kind::SignedSigned || kKind == Kind::UnsignedSigned) {
+    if constexpr (kKind == MmaKind::SignedSigned || kKind == MmaKind::UnsignedSigned) {
       if (p.group == 0) return run<kKind, true, int32_t, 1, 1>(context, p);
       if (p.out.wide) return run<kKind, true, double, 1, 1, true>(context, p);
       if (p.a.zero_points.data != nullptr || p.b.zero_points.data != nullptr)
@@ -211,4 +211,4 @@ void mma_products(const CudaContext& context, const AlignedProducts& p) {
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::quantized

@@ -1,10 +1,10 @@
 // Products on Hopper. Each multiprocessor has one block, which goes through tiles of the output.
 // One thread keeps a ring of shared-memory stages filled, running ahead into the next tile. Each of
 // the other warpgroups multiplies for 64 rows of the tile, and stores them through shared memory.
+#include "common/cuda/wgmma.cuh"
 #include "quantized/cuda/epilogue.cuh"
-#include "quantized/cuda/wgmma.cuh"
 
-namespace torch_ops {
+namespace torch_ops::quantized {
 namespace {
 
 constexpr int kSlab = 64;  // the columns that a warp stores at a time
@@ -23,6 +23,7 @@ struct Shape {
   static constexpr int kStageBytes = kTilesBytes + (kGrouped ? 1024 : 0);
   static constexpr int kStages = (192 << 10) / kStageBytes;
   static constexpr int kSharedBytes = 1024 + kStages * kStageBytes + kWarps * 16 * kSlab * 4;
+  static_assert(kStageBytes % 1024 == 0 && kColumns % kSlab == 0 && kSharedBytes <= 226 << 10);
 };
 using Small = Shape<1, 128, int32_t>;
 using Large = Shape<2, 256, int32_t>;
@@ -33,7 +34,7 @@ struct GroupScales {
   int steps_in_group;
 };
 
-template <Kind kKind, class S>
+template <MmaKind kKind, class S>
 __global__ void __launch_bounds__(S::kThreads, 1)
     wgmma_kernel(const __grid_constant__ AlignedProducts p,
                  const __grid_constant__ CUtensorMap a_map,
@@ -42,13 +43,11 @@ __global__ void __launch_bounds__(S::kThreads, 1)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using Total = typename S::Total;
   extern __shared__ uint4 shared[];
-  __shared__ Barrier filled[S::kStages];
-  __shared__ Barrier emptied[S::kStages];
+  __shared__ Pipeline<S::kStages> pipeline;
   const uint32_t stages = (shared_address(shared) + 1023) & ~1023U;
   // With groups each lane reads scales from the stage, so each reports when it is done.
   constexpr int kReaders = S::kWarps * (S::kGrouped ? kWarp : 1);
-  if (threadIdx.x < S::kStages) filled[threadIdx.x].start(1), emptied[threadIdx.x].start(kReaders);
-  __syncthreads();
+  pipeline.start(kReaders);
 
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const auto steps = static_cast<int>(ceil_div(p.b_bytes, kTileBytes));
@@ -68,16 +67,16 @@ __global__ void __launch_bounds__(S::kThreads, 1)
       const int2 first = corner(tile);
       for (int step = 0; step < steps; ++step, ++used) {
         const int s = used % S::kStages;
-        emptied[s].wait((used / S::kStages + 1) % 2);
-        filled[s].arrive_and_expect(S::kTilesBytes + (S::kGrouped ? 4 * S::kColumns : 0));
+        uint64_t* filled =
+            pipeline.acquire(used, S::kTilesBytes + (S::kGrouped ? 4 * S::kColumns : 0));
         if constexpr (S::kGrouped) {
-          load_bytes(
+          tma_load(
               scales.data + int64_t{step / scales.steps_in_group} * across * S::kColumns + first.y,
-              4 * S::kColumns, stages + s * S::kStageBytes + S::kTilesBytes, filled[s]);
+              4 * S::kColumns, stages + s * S::kStageBytes + S::kTilesBytes, filled);
         }
-        load_tile(a_map, step * kTileBytes, first.x, stages + s * S::kStageBytes, filled[s]);
-        load_tile(b_map, step * kTileBytes, first.y,
-                  stages + s * S::kStageBytes + S::kRows * kTileBytes, filled[s]);
+        tma_load_tile(a_map, step * kTileBytes, first.x, stages + s * S::kStageBytes, filled);
+        tma_load_tile(b_map, step * kTileBytes, first.y,
+                      stages + s * S::kStageBytes + S::kRows * kTileBytes, filled);
       }
     }
     return;
@@ -94,32 +93,32 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     float totals[S::kGrouped ? S::kColumns / 2 : 1] = {};
     for (int step = 0; step < steps; ++step, ++used) {
       const int s = used % S::kStages;
-      const uint64_t a = tile_descriptor(stages + s * S::kStageBytes + warp / 4 * 64 * kTileBytes);
-      const uint64_t b = tile_descriptor(stages + s * S::kStageBytes + S::kRows * kTileBytes);
-      filled[s].wait(used / S::kStages % 2);
-      begin_products();
+      const uint64_t a = wgmma_descriptor(stages + s * S::kStageBytes + warp / 4 * 64 * kTileBytes);
+      const uint64_t b = wgmma_descriptor(stages + s * S::kStageBytes + S::kRows * kTileBytes);
+      pipeline.wait_until_filled(used);
+      wgmma_fence();
 #pragma unroll
       for (int k = 0; k < kTileBytes / 32; ++k)
         wgmma<kKind>(sums, a + 2 * k, b + 2 * k, (step > 0 && !S::kGrouped) || k > 0);
-      end_products();
+      wgmma_commit();
       if constexpr (S::kGrouped) {
         // Meanwhile the other warpgroup has the tensor cores.
-        wait_for_sums(sums);
+        wgmma_wait_all(sums);
         const auto* own = reinterpret_cast<const Pack<float, 2>*>(first_stage + s * S::kStageBytes +
                                                                   S::kTilesBytes) +
                           lane_id() % 4;
 #pragma unroll
         for (int at = 0; at < S::kColumns / 2; ++at)
           totals[at] += static_cast<float>(sums[at]) * own[at / 4 * 4].at[at % 2];
-        emptied[s].arrive();
+        pipeline.release(used);
       } else {
-        wait_for_products<1>();
-        if (step > 0 && lane_id() == 0) emptied[(used - 1) % S::kStages].arrive();
+        wgmma_wait<1>();
+        if (step > 0 && lane_id() == 0) pipeline.release(used - 1);
       }
     }
     if constexpr (!S::kGrouped) {
-      wait_for_sums(sums);
-      if (lane_id() == 0) emptied[(used - 1) % S::kStages].arrive();
+      wgmma_wait_all(sums);
+      if (lane_id() == 0) pipeline.release(used - 1);
     }
     const auto total = [&](int at) -> Total {
       if constexpr (S::kGrouped) {
@@ -161,14 +160,14 @@ int64_t count_tiles(const AlignedProducts& p) {
   return ceil_div(p.a.rows, S::kRows) * ceil_div(p.b.rows, S::kColumns);
 }
 
-template <Kind kKind, class S>
+template <MmaKind kKind, class S>
 void run(const CudaContext& context, const AlignedProducts& p, GroupScales scales = {}) {
-  launch(
-      context, wgmma_kernel<kKind, S>,
-      {lesser<int64_t>(count_tiles<S>(p), context.multiprocessors), S::kThreads, S::kSharedBytes},
-      p, tile_map(p.a.data, p.a.rows, p.a_bytes, p.a.stride, S::kRows),
-      tile_map(p.b.data, p.b.rows, p.b_bytes, p.b.stride, S::kColumns), scales,
-      ceil_div(p.a.rows, S::kRows), ceil_div(p.b.rows, S::kColumns));
+  launch(context, wgmma_kernel<kKind, S>,
+         {lesser<int64_t>(count_tiles<S>(p), context.chip.multiprocessors), S::kThreads,
+          S::kSharedBytes},
+         p, tensor_map(p.a.data, p.a.rows, p.a_bytes, p.a.stride, S::kRows),
+         tensor_map(p.b.data, p.b.rows, p.b_bytes, p.b.stride, S::kColumns), scales,
+         ceil_div(p.a.rows, S::kRows), ceil_div(p.b.rows, S::kColumns));
 }
 
 GroupScales by_group(const CudaContext& context, const AlignedProducts& p) {
@@ -186,14 +185,14 @@ GroupScales by_group(const CudaContext& context, const AlignedProducts& p) {
 
 void wgmma_products(const CudaContext& context, const AlignedProducts& p) {
   // A small tile is a quarter of the work, but takes over a third of the time.
-  const auto waves = [&](int64_t tiles) { return ceil_div(tiles, context.multiprocessors); };
+  const auto waves = [&](int64_t tiles) { return ceil_div(tiles, context.chip.multiprocessors); };
   const bool small = 2 * waves(count_tiles<Small>(p)) < 5 * waves(count_tiles<Large>(p));
   if (p.group > 0 && p.a.is_signed)
-    return run<Kind::SignedSigned, Grouped>(context, p, by_group(context, p));
-  if (p.group > 0) return run<Kind::UnsignedSigned, Grouped>(context, p, by_group(context, p));
-  dispatch_kind(p.kind(), [&]<Kind kKind>(std::integral_constant<Kind, kKind>) {
+    return run<MmaKind::SignedSigned, Grouped>(context, p, by_group(context, p));
+  if (p.group > 0) return run<MmaKind::UnsignedSigned, Grouped>(context, p, by_group(context, p));
+  dispatch_kind(p.kind(), [&]<MmaKind kKind>(std::integral_constant<MmaKind, kKind>) {
     small ? run<kKind, Small>(context, p) : run<kKind, Large>(context, p);
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::quantized

@@ -1,8 +1,8 @@
 // A block takes a row. Its second read comes from the cache.
-#include "common/cuda.cuh"
+#include "common/cuda/launch.cuh"
 #include "quantized/output.h"
 
-namespace torch_ops {
+namespace torch_ops::quantized {
 namespace {
 
 template <class T, int kPack>
@@ -42,4 +42,4 @@ void quantize_rows(const CudaContext& context, const RowQuantization& p) {
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::quantized

@@ -2,10 +2,10 @@
 #include <numeric>
 #include <vector>
 
-#include "common/cpu.h"
+#include "common/cpu/parallel.h"
 #include "segments/elements.h"
 
-namespace torch_ops {
+namespace torch_ops::segments {
 namespace {
 
 // Calls body(row, entry) for the entries [begin, end) in order, with -1 for an entry of no row.
@@ -93,4 +93,4 @@ void find_faults(const CpuContext& context, const CheckParams& p) {
   for_each(context, check.positions(), check);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::segments

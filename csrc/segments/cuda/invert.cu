@@ -2,10 +2,10 @@
 #include <bit>
 #include <cub/device/device_radix_sort.cuh>
 
-#include "common/cuda.cuh"
+#include "common/cuda/launch.cuh"
 #include "segments/kernels.h"
 
-namespace torch_ops {
+namespace torch_ops::segments {
 
 void invert(const CudaContext& context, const InvertParams& p) {
   // An edge travels as its row and its place in that row, so that the row needs no random read
@@ -65,4 +65,4 @@ void invert(const CudaContext& context, const InvertParams& p) {
   });
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::segments

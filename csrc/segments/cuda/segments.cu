@@ -1,7 +1,8 @@
-#include "common/cuda.cuh"
+#include "common/cuda/launch.cuh"
+#include "common/cuda/warp.cuh"
 #include "segments/elements.h"
 
-namespace torch_ops {
+namespace torch_ops::segments {
 namespace {
 
 // A long row is reduced in two steps, so that one huge row among short ones still fills the GPU:
@@ -72,9 +73,7 @@ __global__ void reduce_rows_kernel(Reducer<T, A> reducer, const A* partials, int
   } else {
     add_entries(row.begin, row.end);
   }
-  for (int step = width; step < width * depth; step *= 2) {
-    total = reducer(total, __shfl_xor_sync(kAllLanes, total, step));
-  }
+  total = reduce_lanes(total, reducer, width * depth, width);
   if (active && offset == 0) reducer.store(i, row, c, total);
 }
 
@@ -144,4 +143,4 @@ void find_faults(const CudaContext& context, const CheckParams& p) {
   for_each(context, check.positions(), check);
 }
 
-}  // namespace torch_ops
+}  // namespace torch_ops::segments

@@ -1,27 +1,11 @@
 #include <cudaTypedefs.h>
 
-#include "common/hopper.cuh"
+#include "common/cuda/tma.cuh"
 
 namespace torch_ops {
-namespace {
 
-// Never launched. For any target but sm_90a it is empty, and so has no shared memory.
-__global__ void probe_kernel() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  __shared__ Barrier barrier;
-  barrier.start(1);
-#endif
-}
-
-}  // namespace
-
-bool has_wgmma() {
-  cudaFuncAttributes attributes;
-  check_cuda(cudaFuncGetAttributes(&attributes, probe_kernel));
-  return attributes.sharedSizeBytes > 0;
-}
-
-CUtensorMap tile_map(const void* data, int64_t rows, int64_t bytes, int64_t stride, int tile_rows) {
+CUtensorMap tensor_map(const void* data, int64_t rows, int64_t bytes, int64_t stride,
+                       int tile_rows) {
   static const auto encode = [] {
     void* function = nullptr;
     check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,

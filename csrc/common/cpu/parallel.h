@@ -61,7 +61,7 @@ void parallel_for_wide(int64_t count, int64_t grain, const Body& body) {
   parallel_for(count, grain, body);
 }
 
-// Calls body(i) for each i in [0, count). cuda.cuh has the twin.
+// Calls body(i) for each i in [0, count). cuda/launch.cuh has the twin.
 template <class Body>
 void for_each(const CpuContext& /*context*/, int64_t count, const Body& body) {
   parallel_for(count, 1 << 14, [&](int64_t begin, int64_t end) {

@@ -1,7 +1,7 @@
 // Copies from global to shared memory that hold no register while they are in flight.
 #pragma once
 
-#include "common/cuda.cuh"
+#include "common/cuda/launch.cuh"
 
 namespace torch_ops {
 

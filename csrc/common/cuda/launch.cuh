@@ -6,8 +6,8 @@
 #include <stdexcept>
 #include <string>
 
-#include "common/block.cuh"
 #include "common/context.h"
+#include "common/cuda/block.cuh"
 #include "common/scalar.h"
 
 namespace torch_ops {
@@ -31,30 +31,21 @@ inline void check_cuda(cudaError_t status) {
 constexpr int kStaticSharedBytes = 1 << 10;
 constexpr int kDefaultSharedBytes = (48 << 10) - kStaticSharedBytes;
 
-// The most dynamic shared memory that a block can have on the current device.
-inline int shared_bytes_limit() {
-  int device = 0;
-  int bytes = 0;
-  check_cuda(cudaGetDevice(&device));
-  check_cuda(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-  return bytes - kStaticSharedBytes;
-}
-
 // It always asks for the limit, so that threads which launch different sizes do not race.
 template <class Kernel>
-void allow_shared_bytes(Kernel* kernel, size_t bytes) {
+void allow_shared_bytes(const CudaContext& context, Kernel* kernel, size_t bytes) {
   if (bytes <= kDefaultSharedBytes) return;
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  shared_bytes_limit()));
+                                  context.chip.shared_bytes));
 }
 
 // How many blocks the whole GPU runs at once.
 template <class Kernel>
 int resident_blocks(const CudaContext& context, Kernel* kernel, int threads, size_t shared_bytes) {
-  allow_shared_bytes(kernel, shared_bytes);
+  allow_shared_bytes(context, kernel, shared_bytes);
   int blocks = 0;
   check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes));
-  return blocks * context.multiprocessors;
+  return blocks * context.chip.multiprocessors;
 }
 
 struct Grid {
@@ -68,19 +59,10 @@ template <class... Params, class... Args>
 void launch(const CudaContext& context, void (*kernel)(Params...), Grid grid, const Args&... args) {
   if (grid.blocks == 0) return;
   if (grid.blocks > std::numeric_limits<int32_t>::max()) check_cuda(cudaErrorInvalidConfiguration);
-  allow_shared_bytes(kernel, grid.shared_bytes);
+  allow_shared_bytes(context, kernel, grid.shared_bytes);
   kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, context.stream>>>(
       args...);
   check_cuda(cudaGetLastError());
-}
-
-// The architecture that the running copy of a kernel was compiled for, such as 75. It is lower than
-// the GPU's own when the driver compiled older PTX.
-template <class Kernel>
-int compiled_architecture(Kernel* kernel) {
-  cudaFuncAttributes attributes;
-  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
-  return attributes.ptxVersion;
 }
 
 // Like launch, but from sm_90 on the kernel may start while the one before it still runs. It has to
@@ -89,9 +71,9 @@ template <class... Params, class... Args>
 void launch_dependent(const CudaContext& context, void (*kernel)(Params...), Grid grid,
                       const Args&... args) {
   if (grid.blocks == 0 || grid.blocks > std::numeric_limits<int32_t>::max() ||
-      compiled_architecture(kernel) < 90)
+      context.chip.architecture < 90)
     return launch(context, kernel, grid, args...);
-  allow_shared_bytes(kernel, grid.shared_bytes);
+  allow_shared_bytes(context, kernel, grid.shared_bytes);
   cudaLaunchAttribute attributes[2] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
                                        {.id = cudaLaunchAttributePreferredSharedMemoryCarveout}};
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
@@ -140,7 +122,7 @@ __global__ void for_each_kernel(int64_t count, Body body) {
   if (const int64_t i = global_thread_id(); i < count) body(i);
 }
 
-// Calls body(i) for each i in [0, count), one thread each. cpu.h has the twin.
+// Calls body(i) for each i in [0, count), one thread each. cpu/parallel.h has the twin.
 template <class Body>
 void for_each(const CudaContext& context, int64_t count, const Body& body) {
   constexpr int kThreads = 256;

@@ -1,0 +1,43 @@
+// Reductions and scans within a warp.
+#pragma once
+
+#include <cooperative_groups.h>
+#include <cooperative_groups/reduce.h>
+
+#include "common/cuda/launch.cuh"
+
+namespace torch_ops {
+
+namespace cg = cooperative_groups;
+
+__device__ inline auto this_warp() {
+  return cg::tiled_partition<kWarp>(cg::this_thread_block());
+}
+
+// Reduces over the lanes whose numbers differ only in the bits from `first` up to `lanes`, both
+// powers of two, and gives each the result. With first = 1 those are `lanes` adjacent ones.
+template <class T, class Op>
+__device__ T reduce_lanes(T value, Op op, int lanes, int first = 1, unsigned callers = kAllLanes) {
+  for (int step = first; step < lanes; step *= 2)
+    value = op(value, __shfl_xor_sync(callers, value, step));
+  return value;
+}
+
+template <class T>
+__device__ T sum_lanes(T value, int lanes, int first = 1, unsigned callers = kAllLanes) {
+  return reduce_lanes(value, cg::plus<T>(), lanes, first, callers);
+}
+
+// Inclusive sums within groups of adjacent lanes, given each lane's rank in its group. Cooperative
+// groups need that size at compile time. All 32 lanes call it.
+template <class T>
+__device__ T scan_lanes(T value, int rank) {
+#pragma unroll
+  for (int step = 1; step < kWarp; step *= 2) {
+    const T other = __shfl_up_sync(kAllLanes, value, step);
+    if (rank >= step) value += other;
+  }
+  return value;
+}
+
+}  // namespace torch_ops

@@ -1,0 +1,133 @@
+// Hopper's products of a whole warpgroup (wgmma), which exist only in code for sm_90a.
+//
+// Each multiplies 64 rows by 2 kCount columns into sums[kCount]. In warp w of the warpgroup,
+// sums[4 j + 2 i + c] is row 16 w + 8 i + lane / 4 and column 8 j + 2 (lane % 4) + c. Without
+// `adds` the sums start from 0. cuda::ptx has none of these instructions.
+#pragma once
+
+#include "common/cuda/mma.cuh"
+#include "common/cuda/tma.cuh"
+
+namespace torch_ops {
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// An operand in shared memory: its address, 1024 bytes from one group of rows to the next, and the
+// 128-byte swizzle.
+__device__ inline uint64_t wgmma_descriptor(uint32_t address) {
+  return (address & 0x3ffff) >> 4 | uint64_t{1} << 16 | uint64_t{1024 >> 4} << 32 |
+         uint64_t{1} << 62;
+}
+
+// A batch of products stands between these two.
+__device__ inline void wgmma_fence() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+__device__ inline void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Until at most kPending batches still run.
+template <int kPending>
+__device__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Until all are done. The empty statements keep the compiler from reading sums earlier.
+template <class T, int kCount>
+__device__ void wgmma_wait_all(T (&sums)[kCount]) {
+  wgmma_wait<0>();
+#pragma unroll
+  for (T& sum : sums) {
+    if constexpr (std::is_integral_v<T>) {
+      asm volatile("" : "+r"(sum)::"memory");
+    } else {
+      asm volatile("" : "+f"(sum)::"memory");
+    }
+  }
+}
+
+#define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define FIRST_32 \
+  FIRST_16       \
+  ","            \
+  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define FIRST_64                                                    \
+  FIRST_32                                                          \
+  ","                                                               \
+  "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+  ","                                                               \
+  "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define FIRST_128                                                               \
+  FIRST_64                                                                      \
+  ","                                                                           \
+  "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"             \
+  ","                                                                           \
+  "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"             \
+  ","                                                                           \
+  "%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+  ","                                                                           \
+  "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define SUMS_4(type, i) type(sums[i]), type(sums[i + 1]), type(sums[i + 2]), type(sums[i + 3])
+#define SUMS_16(type, i) \
+  SUMS_4(type, i), SUMS_4(type, i + 4), SUMS_4(type, i + 8), SUMS_4(type, i + 12)
+#define SUMS_32(type, i) SUMS_16(type, i), SUMS_16(type, i + 16)
+#define SUMS_64(type, i) SUMS_32(type, i), SUMS_32(type, i + 32)
+#define WGMMA_ADDING(adds, instruction)                                                         \
+  "{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0; wgmma.mma_async.sync.aligned." instruction \
+  "; }"
+
+// TF32, 8 deep, with the rows from registers. With lane = 4 group + member, a lane holds rows
+// `group` and `group + 8` of its warp's 16, at depth `member` and `member + 4`.
+__device__ inline void wgmma(float (&sums)[32], const float (&a)[4], uint64_t b, bool adds) {
+  asm volatile(WGMMA_ADDING("%37", "m64n64k8.f32.tf32.tf32 {" FIRST_32
+                                   "}, {%32,%33,%34,%35}, %36, adds, 1, 1")
+               : SUMS_32("+f", 0)
+               : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
+                 "r"(__float_as_uint(a[3])), "l"(b), "r"(int{adds}));
+}
+
+// bfloat16, 16 deep, with the rows from registers. It always adds.
+__device__ inline void wgmma(float (&sums)[16], const Fragment& a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {" FIRST_16
+               "}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;"
+               : SUMS_16("+f", 0)
+               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b));
+}
+
+#define INTEGER_WGMMA(kind, types)                                                          \
+  if constexpr (kKind == MmaKind::kind && kCount == 64) {                                   \
+    asm volatile(WGMMA_ADDING("%66", "m64n128" types " {" FIRST_64 "}, %64, %65, adds")     \
+                 : SUMS_64("+r", 0)                                                         \
+                 : "l"(a), "l"(b), "r"(int{adds}));                                         \
+  } else if constexpr (kKind == MmaKind::kind) {                                            \
+    asm volatile(WGMMA_ADDING("%130", "m64n256" types " {" FIRST_128 "}, %128, %129, adds") \
+                 : SUMS_64("+r", 0), SUMS_64("+r", 64)                                      \
+                 : "l"(a), "l"(b), "r"(int{adds}));                                         \
+  }
+
+// Integers, 32 bytes deep, with both sides in shared memory.
+template <MmaKind kKind, int kCount>
+__device__ void wgmma(int32_t (&sums)[kCount], uint64_t a, uint64_t b, bool adds) {
+  static_assert(kCount == 64 || kCount == 128);
+  INTEGER_WGMMA(SignedSigned, "k32.s32.s8.s8");
+  INTEGER_WGMMA(SignedUnsigned, "k32.s32.s8.u8");
+  INTEGER_WGMMA(UnsignedSigned, "k32.s32.u8.s8");
+  INTEGER_WGMMA(UnsignedUnsigned, "k32.s32.u8.u8");
+  INTEGER_WGMMA(Bits, "k256.s32.b1.b1.and.popc");
+}
+
+#undef INTEGER_WGMMA
+#undef WGMMA_ADDING
+#undef SUMS_64
+#undef SUMS_32
+#undef SUMS_16
+#undef SUMS_4
+#undef FIRST_128
+#undef FIRST_64
+#undef FIRST_32
+#undef FIRST_16
+
+#endif
+
+}  // namespace torch_ops
