@@ -19,7 +19,7 @@ lint: .venv/installed
 	bash .ci/lint
 
 benchmark: build
-	for script in benchmarks/bench_*.py; do $(BIN)/python $$script || exit; done
+	$(BIN)/python benchmarks/run.py --output output/benchmark.json $(if $(DATA),--data "$(DATA)")
 
 sanitize: build
 	bash tests/sanitize

@@ -1,179 +1,196 @@
-"""Continuous convolution, radius search and the fluid network, beside Open3D."""
+"""The convolution on fluids, voxels and real clouds, and the fluid network."""
 
 import sys
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
-from harness import cpu_time, gpu_time, print_head, print_row, workloads
+from bench_neighbors import SIDES, search
+from harness import Bench, Call, synchronize, table, words
+from results import BACKWARD, Row
 from torch import Tensor
+from workloads import EXTENT, SPACING, fluid_block, tank, voxel_shell
 
 import torch_ops
+import torch_ops.open3d as ml3d
 
-WORKLOADS = workloads()
-EXTENT = WORKLOADS.EXTENT
-SIDES = (20, 50, 100)
+Shape = tuple[int, int, int]  # cells along an axis, and the channels in and out
 
-# Open3D does not install beside this torch, so these are its recorded milliseconds on an H100 80GB
-# HBM3 (commit 22a6a30, float32, 4 GB of scratch), for each of SIDES: forward, and with backward.
-OPEN3D_CONV = {
-    (4, 4, 32): ((0.20, 1.62), (2.23, 22.9), (18.7, 191)),
-    (4, 96, 64): ((1.46, 4.10), (18.4, 57.2), (151, 477)),
-    (4, 64, 64): ((0.90, 3.18), (10.9, 43.4), (89.8, 366)),
-    (4, 64, 3): ((0.88, 2.43), (10.7, 34.0), (88.2, 282)),
-    (3, 128, 128): ((1.11, 3.87), (15.6, 58.5), (128, 490)),
+USUAL = (4, 64, 64)
+SHAPES = ((4, 4, 32), (4, 96, 64), USUAL, (4, 64, 3), (3, 128, 128))
+TYPES = (torch.float32, torch.bfloat16)
+ONE_CELL = {
+    "coordinate_mapping": "identity",
+    "interpolation": "nearest_neighbor",
+    "align_corners": False,
+    "neighbors_importance": None,
 }
-OPEN3D_SEARCH = ((20, True, 0.62), (50, True, 3.67), (100, True, 39.1), (100, False, 10.0))
-OPEN3D_NETWORK = ((9.57, 20.7), (109, 276), (927, 2297))
-
-
-def search(points: Tensor, extent: float = EXTENT) -> torch_ops.Neighbors:
-    return torch_ops.radius_search(points, points, extent / 2, ignore_query_point=True)
 
 
 class Convolution:
-    """The workload of one cell of a table."""
+    """Of a cloud with itself: by default volume-preserving, with an importance for each edge."""
 
     def __init__(
         self,
         points: Tensor,
-        shape: tuple[int, int, int],
-        dtype: torch.dtype,
+        shape: Shape = USUAL,
+        dtype: torch.dtype = torch.float32,
         extent: float = EXTENT,
+        neighbors: torch_ops.Neighbors | None = None,
+        **options: Any,
     ) -> None:
         size, inputs, outputs = shape
         randn = partial(torch.randn, device=points.device, dtype=dtype)
-        self.points = points
-        self.extent = extent
-        self.use(search(points, extent))
+        self.points, self.extent = points, extent
+        self.neighbors = search(points.detach(), extent) if neighbors is None else neighbors
+        self.options: dict[str, Any] = {
+            "coordinate_mapping": "ball_to_cube_volume_preserving",
+            "neighbors_importance": (1 - self.neighbors.distance / (extent / 2) ** 2) ** 3,
+            **options,
+        }
         self.features = randn(len(points), inputs, requires_grad=True)
         self.filters = randn(*[size] * points.size(1), inputs, outputs, requires_grad=True)
         self.grad = randn(len(points), outputs)
 
-    def use(self, neighbors: torch_ops.Neighbors) -> None:
-        self.neighbors = neighbors
-        self.importance = (1 - neighbors.distance.detach() / (self.extent / 2) ** 2) ** 3
-
     def forward(self) -> Tensor:
-        return torch_ops.continuous_conv(
-            self.features,
-            self.filters,
-            self.points,
-            self.points,
-            self.extent,
-            self.neighbors,
-            neighbors_importance=self.importance,
-            coordinate_mapping="ball_to_cube_volume_preserving",
-        )
+        geometry = self.points, self.points, self.extent, self.neighbors
+        return torch_ops.continuous_conv(self.features, self.filters, *geometry, **self.options)
 
     def with_backward(self) -> None:
         wanted = [x for x in (self.features, self.filters, self.points) if x.requires_grad]
         torch.autograd.grad(self.forward(), wanted, self.grad)
 
+    def renew_lists(self) -> None:
+        """Copies know nothing of the order and the inverse that the originals keep."""
+        self.neighbors = torch_ops.Neighbors(*(tensor.clone() for tensor in self.neighbors))
+        synchronize(self.points.device.type)
 
-def runs_for(side: int) -> int:
-    """The smallest cloud waits for the host, whose times scatter."""
-    return 51 if side == SIDES[0] else 7
-
-
-def compared(ours: float, peer: float) -> tuple[float, float, float]:
-    return ours, peer, peer / ours
-
-
-def convolutions(dtype: torch.dtype) -> None:
-    columns = ("forward", "Open3D", "ratio", "with backward", "Open3D", "ratio")
-    print_head(
-        f"Convolution, {str(dtype).removeprefix('torch.')}, ms",
-        "filter, channels",
-        "points",
-        *columns,
-    )
-    for shape, peers in OPEN3D_CONV.items():
-        for side, (forward, backward) in zip(SIDES, peers, strict=True):
-            work = Convolution(WORKLOADS.fluid_block(side).cuda(), shape, dtype)
-            print_row(
-                "{}³, {}→{}".format(*shape),
-                f"{side**3:,}",
-                *compared(gpu_time(work.forward, runs_for(side)), forward),
-                *compared(gpu_time(work.with_backward, runs_for(side)), backward),
-            )
+    def rows(self, bench: Bench, name: str, before: Call | None = None) -> Iterator[Row]:
+        variant = words(self.features.dtype)
+        yield Row(name, bench.time(self.forward, before), variant=variant)
+        seconds = bench.time(self.with_backward, before)
+        peak = bench.peak_megabytes(self.with_backward)
+        yield Row(name + BACKWARD, seconds, variant=variant, megabytes=peak)
 
 
-def searches() -> None:
-    print_head("Radius search with distances, ms", "points", "order", "ours", "Open3D", "ratio")
-    for side, shuffled, peer in OPEN3D_SEARCH:
-        ours = gpu_time(
-            partial(search, WORKLOADS.fluid_block(side, shuffled).cuda()), runs_for(side)
-        )
-        print_row(f"{side**3:,}", "shuffled" if shuffled else "lattice", *compared(ours, peer))
+def named(shape: Shape, side: int) -> str:
+    return "{}³, {}→{}, {:,} points".format(*shape, side**3)
 
 
-def fluid_state(side: int) -> list[Tensor]:
-    positions, width = WORKLOADS.fluid_block(side) + 0.08, 2 * side * WORKLOADS.SPACING
-    return [x.cuda() for x in (positions, 0 * positions, *WORKLOADS.tank(width, width))]
+def extent_for(points: Tensor, neighbors: int) -> float:
+    """At which the median point has so many neighbours."""
+    near = torch_ops.knn_search(points, points, neighbors, ignore_query_point=True)
+    return 2 * near.distance.view(-1, neighbors)[:, -1].median().sqrt().item()
 
 
-def train(network: torch.nn.Module, state: list[Tensor]) -> None:
-    torch.autograd.grad(network(*state)[0].square().mean(), list(network.parameters()))
+@table("cuda")
+def fluids(bench: Bench) -> Iterator[Row]:
+    for side in SIDES:
+        points = fluid_block(side).to(bench.device)
+        near = search(points)
+        for shape in SHAPES:
+            for dtype in TYPES:
+                work = Convolution(points, shape, dtype, neighbors=near)
+                yield from work.rows(bench, named(shape, side))
 
 
-def fluid_network(network: torch.nn.Module, layers: str) -> None:
-    network.cuda()  # the time does not depend on the weights
-    columns = ("step", "Open3D", "ratio", "training step", "Open3D", "ratio")
-    print_head(f"Fluid network in {layers}, searches included, ms", "particles", *columns)
-    for side, (step, training) in zip(SIDES, OPEN3D_NETWORK, strict=True):
-        state = fluid_state(side)
-        with torch.no_grad():
-            ours = gpu_time(partial(network, *state), runs_for(side))
-        print_row(
-            f"{side**3:,}",
-            *compared(ours, step),
-            *compared(gpu_time(partial(train, network, state), runs_for(side)), training),
-        )
+@table("cuda")
+def variations(bench: Bench) -> Iterator[Row]:
+    """Each changes one thing in the usual workload, where a fast path could end."""
+    block = fluid_block(50).to(bench.device)
+    plane = torch.rand(len(block), 2, generator=torch.Generator().manual_seed(0), device="cpu")
+    plane = plane.to(bench.device)
+    normalized = partial(Convolution, block, normalize=True, neighbors_importance=None)
+    changes: dict[str, Callable[..., Convolution]] = {
+        "8 neighbours": partial(Convolution, block, extent=extent_for(block, 8)),
+        "200 neighbours": partial(Convolution, block, extent=extent_for(block, 200)),
+        "8², in 2D": partial(Convolution, plane, (8, 64, 64), extent=extent_for(plane, 45)),
+        "position gradients": partial(Convolution, block.clone().requires_grad_()),
+        "normalized": normalized,
+        "normalized with a window": partial(normalized, window="poly6"),
+    }
+    for shape in ((3, 64, 64), (5, 64, 64), (6, 64, 64), (4, 3, 3), (4, 33, 33), (4, 256, 256)):
+        changes[named(shape, 50)] = partial(Convolution, block, shape)
+    for name, make in changes.items():
+        for dtype in TYPES:
+            yield from make(dtype=dtype).rows(bench, name)
 
 
-class NoConvolution(torch.nn.Linear):
-    def forward(self, features: Tensor, *clouds: Tensor) -> Tensor:
-        return super().forward(features[: len(clouds[1])])
+@table("cuda")
+def first_use(bench: Bench) -> Iterator[Row]:
+    """What a list's order and inverse cost, beside so few channels that it shows."""
+    for side in SIDES[1:]:
+        work = Convolution(fluid_block(side).to(bench.device), (4, 4, 4))
+        name = named((4, 4, 4), side)
+        yield from work.rows(bench, name)
+        yield from work.rows(bench, f"{name}, a new list", work.renew_lists)
 
 
-def host_share(network: torch.nn.Module) -> None:
-    """How much of the smallest training step is torch's own."""
-    step = partial(gpu_time, partial(train, network.cuda(), fluid_state(SIDES[0])), 51)
-    print_head("Training step at 8,000 points, ms", "the network", "time")
-    print_row("as it is", step())
-    with torch.autograd.set_multithreading_enabled(False):
-        print_row("with backward on the calling thread", step())
-    for name, layer in network.named_children():
-        if isinstance(layer, torch_ops.nn.ContinuousConv):
-            setattr(network, name, NoConvolution(layer.in_channels, layer.out_channels).cuda())
-    print_row("with `nn.Linear` for each convolution", step())
+@table("cuda")
+def real_clouds(bench: Bench) -> Iterator[Row]:
+    for path in bench.files("clouds/*.npz"):
+        cloud = torch.from_numpy(np.load(path)["xyz"]).to(bench.device)
+        extent = extent_for(cloud, 45)
+        for dtype in TYPES:
+            yield from Convolution(cloud, USUAL, dtype, extent).rows(bench, path.stem)
 
 
-def on_cpu() -> None:
-    """Open3D's times were recorded on two cores, as multiples of one matrix product."""
-    work = Convolution(WORKLOADS.fluid_block(20), (4, 64, 64), torch.float32)
-    product = cpu_time(partial(torch.mm, torch.randn(8000, 4096), torch.randn(4096, 64)))
-    title = f"CPU, {torch.get_num_threads()} threads, 8,000 points; mm takes {product:.1f} ms"
-    print_head(title, "", "ms", "ours / mm", "Open3D / mm", "ratio")
-    for name, ours, peer in (
-        ("4³, 64→64 forward", cpu_time(work.forward), 6.7),
-        ("radius search", cpu_time(partial(search, work.points)), 1.2),
-    ):
-        print_row(name, ours, *compared(ours / product, peer))
+def train(model: torch.nn.Module, inputs: tuple[Any, ...], grad: Tensor) -> None:
+    torch.autograd.grad(model(*inputs), [inputs[0], *model.parameters()], grad)
 
 
-if __name__ == "__main__":
-    if torch.cuda.is_available():
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Ratios hold on an H100.")
-        for dtype in (torch.float32, torch.bfloat16):
-            convolutions(dtype)
-        searches()
-        sys.path.append(str(Path(__file__).parents[1] / "examples"))
-        from fluid import FluidNetwork
-        from fluid_open3d import Open3dNetwork
+@table("cuda")
+def one_cell(bench: Bench) -> Iterator[Row]:
+    """Each edge takes one cell of a 3³ filter, as in a convolution on voxels."""
+    shape = (3, 64, 64)
+    voxels = voxel_shell(device=bench.device)
+    near = torch_ops.radius_search(voxels, voxels, 1.5, "Linf")
+    for dtype in (torch.float16, torch.bfloat16):
+        work = Convolution(voxels, shape, dtype, 3.0, near, **ONE_CELL)
+        yield from work.rows(bench, "voxel shell, lists given")
+        layer = ml3d.layers.SparseConv(64, 64, [3, 3, 3], use_bias=False).to(bench.device, dtype)
+        inputs = work.features, voxels, voxels, 1.0
+        name, variant = "voxel shell, with the search", words(dtype)
+        yield Row(name, bench.time(partial(layer, *inputs)), variant=variant)
+        step = partial(train, layer, inputs, work.grad)
+        yield Row(name + BACKWARD, bench.time(step), variant=variant)
+    points = fluid_block(SIDES[-1]).to(bench.device)
+    work = Convolution(points, shape, torch.float16, EXTENT, None, **ONE_CELL)
+    yield from work.rows(bench, f"nearest cell, {SIDES[-1] ** 3:,} points")
 
-        fluid_network(FluidNetwork(), "our layers")
-        fluid_network(Open3dNetwork(), "Open3D's layers")
-        host_share(FluidNetwork())
-    on_cpu()
+
+@table("cuda")
+def fluid_network(bench: Bench) -> Iterator[Row]:
+    """One time step, searches included. The time does not depend on the weights."""
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    from fluid import FluidNetwork
+    from fluid_open3d import Open3dNetwork
+
+    def step(network: torch.nn.Module, state: list[Tensor]) -> None:
+        torch.autograd.grad(network(*state)[0].square().mean(), list(network.parameters()))
+
+    torch.manual_seed(0)
+    networks = {"our layers": FluidNetwork(), "Open3D's layers": Open3dNetwork()}
+    for side in SIDES:
+        positions, width = fluid_block(side) + 0.08, 2 * side * SPACING
+        state = [x.to(bench.device) for x in (positions, 0 * positions, *tank(width, width))]
+        name = f"fluid network, {side**3:,} particles"
+        for variant, network in networks.items():
+            network.to(bench.device)
+            with torch.no_grad():
+                forward = bench.time(partial(network, *state))
+            yield Row(name, forward, variant=variant)
+            yield Row(name + BACKWARD, bench.time(partial(step, network, state)), variant=variant)
+
+
+@table("cpu")
+def beside_mm(bench: Bench) -> Iterator[Row]:
+    work = Convolution(fluid_block(20))
+    filters = work.filters.detach().flatten(0, -2)
+    product = partial(torch.mm, torch.randn(len(work.points), len(filters)), filters)
+    name = f"convolution, {named(USUAL, 20)}"
+    yield bench.row(name, work.forward, {"`mm` of its patches alone": product})
+    yield Row(name + BACKWARD, bench.time(work.with_backward))

@@ -1,20 +1,19 @@
 """CSR products beside cuSPARSE, torch and SciPy, all measured in the same run."""
 
-import statistics
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator
+from functools import cache, partial
 
 import cusparse
-import scipy.sparse
+import numpy as np
 import torch
-from harness import SHARED, cpu_time, gpu_time, microseconds, print_head, print_row, workloads
+from harness import Bench, Call, table, words
+from results import BACKWARD, Row
 from torch import Tensor
+from workloads import MATRICES, sparse_matrix
 
-from torch_ops import CsrMatrix, csr_spmv
+from torch_ops import CsrMatrix, csr_spmv, nn
 
-WORKLOADS = workloads()
-Matrices = Iterable[tuple[str, Tensor]]
+generated = cache(sparse_matrix)
 
 
 def parts(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -25,128 +24,154 @@ def dense(matrix: Tensor, axis: int, *trailing: int) -> Tensor:
     return torch.randn(matrix.size(axis), *trailing, dtype=matrix.dtype, device=matrix.device)
 
 
-def real_matrices(entries: int, device: str) -> Iterator[tuple[str, Tensor]]:
-    """Each is repeated along the diagonal up to so many entries."""
-    for path in sorted((SHARED / "data" / "matrices").glob("*_csr.npz")):
-        one = scipy.sparse.load_npz(path)
+def real_matrices(bench: Bench, entries: int) -> Iterator[tuple[str, Tensor]]:
+    """SciPy's saved CSR matrices, each repeated along the diagonal up to so many entries."""
+    for path in bench.files("matrices/*_csr.npz"):
+        one = np.load(path)
         crow, col, values = (
-            torch.from_numpy(a).to(device) for a in (one.indptr, one.indices, one.data)
+            torch.from_numpy(one[key]).to(bench.device) for key in ("indptr", "indices", "data")
         )
-        copies = torch.arange(max(1, entries // one.nnz), dtype=torch.int32, device=device)[:, None]
-        crow = torch.cat([crow[:1], (crow[1:] + copies * one.nnz).flatten()])
-        col = (col + copies * one.shape[1]).flatten()
-        shape = [len(copies) * size for size in one.shape]
-        yield (
-            path.name.removesuffix("_csr.npz"),
-            torch.sparse_csr_tensor(crow, col, values.float().repeat(len(copies)), shape),
-        )
+        height, width = one["shape"].tolist()
+        count = max(1, entries // len(values))
+        copies = torch.arange(count, device=bench.device)[:, None]
+        crow = torch.cat([crow[:1], (crow[1:] + copies * len(values)).flatten()]).int()
+        col = (col + copies * width).flatten().int()
+        values, shape = values.float().repeat(count), (count * height, count * width)
+        matrix = torch.sparse_csr_tensor(crow, col, values, shape, device=bench.device)
+        yield path.name.removesuffix("_csr.npz"), matrix
 
 
-def table(
-    title: str,
-    columns: tuple[str, ...],
-    matrices: Matrices,
-    measure: Callable[[Tensor], tuple[float, ...]],
-) -> None:
-    print_head(title, "matrix", *columns)
-    rows = []
-    for name, matrix in matrices:
-        rows.append(measure(matrix))
-        print_row(name, *rows[-1])
-    print_row(
-        "geometric mean",
-        *(
-            statistics.geometric_mean(column) if "ratio" in name else ""
-            for name, column in zip(columns, zip(*rows, strict=True), strict=True)
-        ),
-    )
-
-
-PRODUCTS = ("planned", "cuSPARSE", "ratio", "unplanned", "torch", "ratio", "with check")
-
-
-def products(matrix: Tensor) -> tuple[float, ...]:
-    x = dense(matrix, 1)
-    ours = partial(CsrMatrix(matrix).matmul, x)
+def cusparse_time(bench: Bench, matrix: Tensor, x: Tensor, expected: Tensor) -> dict[str, float]:
+    """The better of its two preprocessed algorithms."""
     peers = [cusparse.prepare(matrix, x, algorithm) for algorithm in cusparse.CSR_ALGORITHMS]
     for peer in peers:
-        torch.testing.assert_close(peer(), ours(), rtol=0, atol=1e-4 * float(ours().abs().max()))
-    planned, best = microseconds(ours), min(map(microseconds, peers))
-    unplanned, checked = (
-        microseconds(partial(csr_spmv, *parts(matrix), x, c)) for c in (False, True)
-    )
-    theirs = microseconds(partial(matrix.matmul, x))
-    return planned, best, best / planned, unplanned, theirs, theirs / unplanned, checked
+        torch.testing.assert_close(
+            peer(), expected, rtol=0, atol=1e-4 * float(expected.abs().max())
+        )
+    return {"cuSPARSE": min(map(bench.cold, peers))}
 
 
-def gradients(matrix: Tensor) -> tuple[float, ...]:
-    planned, x, grad = CsrMatrix(matrix), dense(matrix, 1, 1).requires_grad_(), dense(matrix, 0, 1)
-    values, leaf = matrix.values().clone().requires_grad_(), matrix.detach().requires_grad_()
-    ours = microseconds(
-        lambda: torch.autograd.grad(planned.with_values(values) @ x, (values, x), grad)
-    )
-    theirs = microseconds(lambda: torch.autograd.grad(torch.sparse.mm(leaf, x), (leaf, x), grad), 3)
-    return ours, theirs, theirs / ours
-
-
-def several_columns(matrix: Tensor) -> tuple[float, ...]:
-    results: list[float] = []
-    for k in (8, 64):
-        x = dense(matrix, 1, k)
-        ours, theirs = (microseconds(partial(a.matmul, x), 3) for a in (CsrMatrix(matrix), matrix))
-        results += [ours, theirs, theirs / ours]
-    return tuple(results)
-
-
-def plan_costs(matrix: Tensor) -> tuple[float, ...]:
-    x, y = dense(matrix, 1), dense(matrix, 0)
-    before = torch.cuda.memory_allocated()
-    planned = CsrMatrix(matrix)
-    extra = torch.cuda.memory_allocated() - before - sum(part.nbytes for part in parts(matrix))
-    product = microseconds(partial(planned.matmul, x))
-    making = 1000 * gpu_time(partial(CsrMatrix, matrix), 3)
-    with_transpose = 1000 * gpu_time(lambda: CsrMatrix(matrix).T @ y, 3)
-    transposed = microseconds(partial(planned.T.matmul, y))
-    return extra / planned.nnz, making / product, (with_transpose - making) / product, transposed
-
-
-def on_cpu(matrix: Tensor) -> tuple[float, ...]:
+def product_rows(bench: Bench, kind: str, name: str, matrix: Tensor) -> Iterator[Row]:
     x = dense(matrix, 1)
-    array = scipy.sparse.csr_array(
-        tuple(part.numpy() for part in parts(matrix)[::-1]), matrix.shape
+    planned = partial(CsrMatrix(matrix).matmul, x)
+    by_torch = {"torch": bench.cold(partial(matrix.matmul, x))}
+    peers = cusparse_time(bench, matrix, x, planned()) | by_torch
+    yield Row(f"planned, {kind}", bench.cold(planned), peers, name)
+    unchecked, checked = (
+        bench.cold(partial(csr_spmv, *parts(matrix), x, c)) for c in (False, True)
     )
-    ours = cpu_time(partial(csr_spmv, *parts(matrix), x), 7)
-    peers = cpu_time(partial(array.dot, x.numpy()), 7), cpu_time(partial(matrix.matmul, x), 7)
-    return ours, peers[0], peers[0] / ours, peers[1], peers[1] / ours
+    yield Row(f"unplanned, {kind}", unchecked, by_torch, name, {"with its check": checked})
 
 
-def on_gpu(matrices: Matrices) -> None:
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    table("Sparse products, float32, µs", PRODUCTS, matrices, products)
-    table(
-        "Sparse products, float64, µs",
-        PRODUCTS,
-        ((name, a.double()) for name, a in matrices),
-        products,
+@table("cuda")
+def products(bench: Bench) -> Iterator[Row]:
+    for dtype in (torch.float32, torch.float64):
+        for name in MATRICES:
+            matrix = generated(name, bench.device).to(dtype)
+            yield from product_rows(bench, words(dtype), name, matrix)
+
+
+@table("cuda")
+def real(bench: Bench) -> Iterator[Row]:
+    for name, matrix in real_matrices(bench, 30_000_000):
+        yield from product_rows(bench, "real matrices", name, matrix)
+
+
+def gradient_row(bench: Bench, name: str, matrix: Tensor, planned: CsrMatrix) -> Row:
+    x, grad = dense(matrix, 1, 1).requires_grad_(), dense(matrix, 0, 1)
+    values, leaf = matrix.values().clone().requires_grad_(), matrix.detach().requires_grad_()
+    return bench.row(
+        "with both gradients",
+        lambda: torch.autograd.grad(planned.with_values(values) @ x, (values, x), grad),
+        {
+            "`torch.sparse.mm`": lambda: torch.autograd.grad(
+                torch.sparse.mm(leaf, x), (leaf, x), grad
+            )
+        },
+        name,
     )
-    table("Real matrices at 30M entries, µs", PRODUCTS, real_matrices(30_000_000, "cuda"), products)
-    table("Forward and both gradients, µs", ("planned", "torch", "ratio"), matrices, gradients)
-    columns = ("k = 8", "torch", "ratio", "k = 64", "torch", "ratio")
-    table("Several columns, µs", columns, matrices, several_columns)
-    costs = ("bytes an entry", "making it", "its transpose", "A.T @ y, µs")
-    table("A plan's memory, and its cost in products", costs, matrices, plan_costs)
 
 
-if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "Sparse")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    matrices = [(name, WORKLOADS.sparse_matrix(name, device)) for name in WORKLOADS.MATRICES]
-    if device == "cuda":
-        on_gpu(matrices)
-    title = f"CPU, {torch.get_num_threads()} threads, float32, checked, ms"
-    table(
-        title,
-        ("ours", "SciPy", "ratio", "torch", "ratio"),
-        ((name, a.cpu()) for name, a in matrices),
-        on_cpu,
+@table("cuda")
+def columns_and_gradients(bench: Bench) -> Iterator[Row]:
+    for name in MATRICES:
+        matrix = generated(name, bench.device)
+        planned = CsrMatrix(matrix)
+        yield gradient_row(bench, name, matrix, planned)
+        for k in (8, 64):
+            x = dense(matrix, 1, k)
+            peers: dict[str, Call] = {"torch": partial(matrix.matmul, x)}
+            yield bench.row(f"{k} columns", partial(planned.matmul, x), peers, name)
+
+
+def transpose_rows(bench: Bench, name: str, matrix: Tensor) -> Iterator[Row]:
+    y = dense(matrix, 0)
+    yield Row("making a plan", bench.time(partial(CsrMatrix, matrix)), variant=name)
+    yield Row("a plan and its transpose", bench.time(lambda: CsrMatrix(matrix).T @ y), variant=name)
+    planned = CsrMatrix(matrix)
+    seconds = bench.cold(lambda: planned.T @ y)
+    crow, col, values = parts(matrix.t().to_sparse_csr())
+    flipped = torch.sparse_csr_tensor(
+        crow.int(), col.int(), values, matrix.shape[::-1], device=bench.device
     )
+    yield Row("`A.T @ y`", seconds, cusparse_time(bench, flipped, y, planned.T @ y), name)
+
+
+@table("cuda")
+def plans(bench: Bench) -> Iterator[Row]:
+    """cuSPARSE is given the transpose as a CSR matrix of its own."""
+    for name in MATRICES:
+        yield from transpose_rows(bench, name, generated(name, bench.device))
+
+
+@table("cuda")
+def layer(bench: Bench) -> Iterator[Row]:
+    def infer(model: torch.nn.Module, x: Tensor) -> None:
+        with torch.no_grad():
+            model(x)
+
+    def train(model: torch.nn.Module, x: Tensor, grad: Tensor) -> None:
+        torch.autograd.grad(model(x), [x, *model.parameters()], grad)
+
+    matrix = generated("pruned", bench.device)
+    outputs, inputs = matrix.shape
+    sparse = nn.SparseLinear(matrix, device=bench.device)
+    full = torch.nn.Linear(inputs, outputs, device=bench.device)
+    for batch in (1, 32):
+        x = torch.randn(batch, inputs, device=bench.device, requires_grad=True)
+        grad = torch.randn(batch, outputs, device=bench.device)
+        name = f"`SparseLinear`, {outputs} x {inputs} at 10%, batch {batch}"
+        for suffix, step in (("", partial(infer, x=x)), (BACKWARD, partial(train, x=x, grad=grad))):
+            yield bench.row(
+                name + suffix, partial(step, sparse), {"`nn.Linear`": partial(step, full)}
+            )
+
+
+def cpu_rows(bench: Bench, kind: str, name: str, matrix: Tensor) -> Iterator[Row]:
+    from scipy.sparse import csr_array
+
+    x = dense(matrix, 1)
+    array = csr_array(tuple(part.numpy() for part in parts(matrix)[::-1]), matrix.shape)
+    peers: dict[str, Call] = {
+        "SciPy": partial(array.dot, x.numpy()),
+        "torch": partial(matrix.matmul, x),
+    }
+    planned = bench.row(
+        f"`CsrMatrix @ x`, {kind}", partial(CsrMatrix(matrix).matmul, x), peers, name
+    )
+    yield planned
+    checked = bench.time(partial(csr_spmv, *parts(matrix), x))
+    yield Row(f"`csr_spmv` with its check, {kind}", checked, planned.peers, name)
+
+
+@table("cpu")
+def beside_scipy(bench: Bench) -> Iterator[Row]:
+    maker = "cuda" if torch.cuda.is_available() else "cpu"
+    for name in ("stencil27", "rmat", "pruned", "small"):
+        yield from cpu_rows(bench, "generated matrices", name, generated(name, maker).cpu())
+
+
+@table("cpu")
+def real_beside_scipy(bench: Bench) -> Iterator[Row]:
+    for name, matrix in real_matrices(bench, 5_000_000):
+        yield from cpu_rows(bench, "real matrices", name, matrix)

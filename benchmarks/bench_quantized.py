@@ -1,94 +1,87 @@
-"""Quantized products and nearest codes beside torch and faiss, all measured in the same run."""
+"""Quantized products and layers, and nearest binary codes."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
-from harness import cpu_time, microseconds, print_head, print_row
+from harness import Bench, Call, dimensions, table
+from results import Row
 from torch import Tensor
 
 from torch_ops import hamming_topk, nn, quantized_inner_product, unpack_bits
 
-SHAPES = [(1, 14336, 4096), (32, 14336, 4096), (256, 14336, 4096), (4096,) * 3, (8192,) * 3]
+SHAPES = [*((m, 14336, 4096) for m in (1, 16, 32, 256)), (4096, 4096, 4096), (8192, 8192, 8192)]
+CODES = 1_000_000
 
 
-def random_bytes(rows: int, size: int, device: str = "cuda") -> Tensor:
-    return torch.randint(-128, 128, (rows, size), dtype=torch.int8, device=device)
+def random_bytes(bench: Bench, rows: int, size: int) -> Tensor:
+    return torch.randint(-128, 128, (rows, size), dtype=torch.int8, device=bench.device)
 
 
-def products() -> None:
-    columns = ("int8", "_int_mm", "ratio", "scaled", "bfloat16 matmul", "ratio", "4-bit b", "layer")
-    print_head("Quantized products, µs", "M x N x K", *columns)
+@table("cuda")
+def products(bench: Bench) -> Iterator[Row]:
     for m, n, k in SHAPES:
-        a, b = random_bytes(m, k), random_bytes(n, k)
-        ours = microseconds(partial(quantized_inner_product, a, b))
-        peer = microseconds(partial(torch._int_mm, a, b.T)) if m > 16 else None
-        rand = partial(torch.rand, device="cuda")
-        scaled = partial(quantized_inner_product, out_dtype=torch.bfloat16, a_scale=rand(m))
-        eight = microseconds(partial(scaled, a, b, b_scale=rand(n)))
-        four = microseconds(
-            partial(scaled, a, random_bytes(n, k // 2), bits=4, a_bits=8, b_scale=rand(n, k // 128))
-        )
-        x, weight = (torch.randn(rows, k, dtype=torch.bfloat16, device="cuda") for rows in (m, n))
-        floats = microseconds(partial(torch.matmul, x, weight.T))
-        layer = nn.QuantizedLinear(k, n, bias=False, device="cuda")
-        layer.weight.copy_(b)
-        print_row(
-            f"{m} x {n} x {k}",
-            ours,
-            peer or "",
-            peer / ours if peer else "",
-            eight,
-            floats,
-            floats / eight,
-            four,
-            microseconds(partial(layer, x)),
-        )
+        shape, a, b = dimensions(m, n, k), random_bytes(bench, m, k), random_bytes(bench, n, k)
+        # It refuses 16 rows or fewer.
+        peers: dict[str, Call] = {"`_int_mm`": partial(torch._int_mm, a, b.T)} if m > 16 else {}
+        yield bench.row(f"int8 product, {shape}", partial(quantized_inner_product, a, b), peers)
+
+        rand = partial(torch.rand, device=bench.device)
+        x, weight = (torch.randn_like(side, dtype=torch.bfloat16) for side in (a, b))
+        floats = {"bfloat16 `matmul`": bench.cold(partial(torch.matmul, x, weight.T))}
+        scaled = partial(quantized_inner_product, a, out_dtype=torch.bfloat16, a_scale=rand(m))
+        nibbles = random_bytes(bench, n, k // 2)
+        calls: dict[str, Call] = {
+            "scaled int8 product": partial(scaled, b, b_scale=rand(n)),
+            "scaled 4-bit product": partial(
+                scaled, nibbles, bits=4, a_bits=8, b_scale=rand(n, k // 128), group_size=128
+            ),
+        }
+        for bits, packed in ((8, b), (4, nibbles)):
+            layer = nn.QuantizedLinear(k, n, bias=False, bits=bits, device=bench.device)
+            layer.weight.copy_(packed)
+            calls[f"{bits}-bit layer"] = partial(layer, x)
+        for name, call in calls.items():
+            yield Row(f"{name}, {shape}", bench.cold(call), floats)
 
 
-def nearest() -> None:
+def codes_row(bench: Bench, queries: Tensor, database: Tensor, peers: dict[str, Call]) -> Row:
+    name = f"ten nearest of a million 1,024-bit codes, for {len(queries):,}"
+    return bench.row(name, partial(hamming_topk, queries, database, 10), peers)
+
+
+@table("cuda")
+def codes(bench: Bench) -> Iterator[Row]:
     def by_matmul(queries: Tensor, database: Tensor) -> object:
         return (queries @ database.T).topk(10)
 
-    title = "Ten nearest of a million 1,024-bit codes, µs"
-    print_head(title, "queries", "ours", "float16 matmul and topk", "ratio")
-    database = random_bytes(1_000_000, 128).byte()
+    database = random_bytes(bench, CODES, 128).byte()
     signs = 2 * unpack_bits(database).half() - 1
     for count in (1, 32, 1024):
-        queries = random_bytes(count, 128).byte()
-        ours = microseconds(partial(hamming_topk, queries, database, 10))
-        peer = microseconds(partial(by_matmul, 2 * unpack_bits(queries).half() - 1, signs))
-        print_row(str(count), ours, peer, peer / ours)
+        queries = random_bytes(bench, count, 128).byte()
+        peer = partial(by_matmul, 2 * unpack_bits(queries).half() - 1, signs)
+        yield codes_row(bench, queries, database, {"float16 `matmul`, `topk`": peer})
 
 
-def on_cpu() -> None:
-    import faiss  # only this part needs it
+@table("cpu")
+def beside_mm(bench: Bench) -> Iterator[Row]:
+    for m, n, k in (SHAPES[0], SHAPES[2], (2048, 2048, 2048)):
+        a, b = random_bytes(bench, m, k), random_bytes(bench, n, k)
+        peers: dict[str, Call] = {
+            "`_int_mm`": partial(torch._int_mm, a, b.T),
+            "float32 `mm`": partial(torch.mm, a.float(), b.float().T),
+        }
+        ours = partial(quantized_inner_product, a, b)
+        yield bench.row(f"int8 product, {dimensions(m, n, k)}", ours, peers)
 
-    threads = f"CPU, {torch.get_num_threads()} threads, ms"
-    print_head(f"Products, {threads}", "M x N x K", "int8", "_int_mm", "float32 mm")
-    for m, n, k in [*SHAPES[:3], (2048,) * 3]:
-        a, b = random_bytes(m, k, "cpu"), random_bytes(n, k, "cpu")
-        calls = (
-            partial(quantized_inner_product, a, b),
-            partial(torch._int_mm, a, b.T),
-            partial(torch.mm, a.float(), b.float().T),
-        )
-        print_row(f"{m} x {n} x {k}", *(cpu_time(call, 5) for call in calls))
 
-    print_head(
-        f"Ten nearest of a million 1,024-bit codes, {threads}", "queries", "ours", "faiss", "ratio"
-    )
-    database, index = random_bytes(1_000_000, 128, "cpu").byte(), faiss.IndexBinaryFlat(1024)
+@table("cpu")
+def beside_faiss(bench: Bench) -> Iterator[Row]:
+    import faiss
+
+    database, index = random_bytes(bench, CODES, 128).byte(), faiss.IndexBinaryFlat(1024)
     index.add(database.numpy())
-    for count in (1, 32, 256):
-        queries = random_bytes(count, 128, "cpu").byte()
-        ours = cpu_time(partial(hamming_topk, queries, database, 10), 3)
-        peer = cpu_time(partial(index.search, queries.numpy(), 10), 3)
-        print_row(str(count), ours, peer, peer / ours)
-
-
-if __name__ == "__main__":
-    if torch.cuda.is_available():
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-        products()
-        nearest()
-    on_cpu()
+    for count in (1, 256):
+        queries = random_bytes(bench, count, 128).byte()
+        peer = partial(index.search, queries.numpy(), 10)
+        yield codes_row(bench, queries, database, {"faiss": peer})
