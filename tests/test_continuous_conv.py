@@ -252,14 +252,6 @@ def test_importances_that_sum_to_zero_or_less(transposed, device):
     assert_right(arguments, device)
 
 
-def test_one_very_long_row(device):
-    arguments = problem(rows=(200_000,), filters=(2, 2, 2, 3, 2))
-    arguments["features"].abs_(), arguments["filters"].abs_()
-    # A float32 sum of n terms is good to about sqrt(n) units in the last place.
-    expected = references.continuous_conv(**arguments)
-    assert_matches(ours(**placed(arguments, device)), expected, 200_000**0.5 * 2**-23)
-
-
 @pytest.mark.parametrize("mapping", MAPPINGS)
 def test_the_tie_at_the_centre_goes_up(mapping, device):
     arguments = problem(
@@ -296,6 +288,25 @@ def test_map_coordinates(device):
     for name in ("inp_positions", "out_positions"):
         arguments[name] = arguments[name] * 10 + 5.4e6
     assert_right(arguments, device, wanted=OPERANDS)
+
+
+@both_directions
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("filters", [(4, 4, 4, 3, 5), (3, 4, 2, 40, 6), (2, 7, 3, 16, 2)], ids=str)
+@pytest.mark.parametrize("options", [{}, {"window": "poly6", "normalize": True}], ids=str)
+def test_float64_positions_beside_narrower_features(options, filters, dtype, transposed, device):
+    arguments = problem(6, filters=filters, transposed=transposed, **options)
+    arguments["neighbors_importance"] = torch.rand(35) + 0.5
+    far = placed(arguments, device, dtype)
+    for name in ("inp_positions", "out_positions"):
+        far[name] = far[name].double() + 5e6
+    wanted, grad = (
+        [*OPERANDS, "inp_positions", "out_positions"],
+        torch.randn(6, filters[4]).to(dtype),
+    )
+    expected = results(references.continuous_conv, placed(far, device, torch.float64), wanted, grad)
+    for value, right in zip(results(ours, far, wanted, grad), expected, strict=True):
+        assert_matches(value, right, TOLERANCE[dtype])
 
 
 def test_transpose_is_the_adjoint(device):
@@ -368,19 +379,6 @@ def test_neighbors_of_another_cloud():
         )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_many_chunks(dtype, device):
-    """Enough rows for several chunks, and on the GPU for visiting them in spatial order."""
-    size = 70_000 if device == "cuda" else 3000
-    arguments = problem(
-        size, [2, 0, 5, 1] * (size // 4), (6, 6, 6, 24, 2), extents=torch.tensor(1.7)
-    )
-    assert_right(arguments, device, dtype, OPERANDS)
-    arguments["filters"] = arguments["filters"].mT
-    arguments["features"] = arguments["features"][:, :2]
-    assert_right(arguments, device, dtype, OPERANDS)
-
-
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", FLOATS[::2] + FLOATS[3:], ids=str)
 @pytest.mark.parametrize("filters", [(4, 4, 4, 64, 6), (4, 4, 4, 3, 17), (3, 3, 3, 32, 2)], ids=str)
@@ -394,23 +392,6 @@ def test_channels_of_any_magnitude(scale, device):
     arguments["features"][:, ::2] *= scale
     arguments["filters"][..., ::2, :] /= scale
     assert_matches(ours(**placed(arguments, device)), references.continuous_conv(**arguments), 2e-6)
-
-
-def test_a_change_to_neighbors_reaches_the_gradient(device):
-    """The inverse of a list is kept from one backward pass to the next."""
-    x, features = torch.rand(50, 3, device=device), torch.randn(50, 2, device=device)
-    filters, grad = torch.randn(3, 3, 3, 2, 2, device=device), torch.randn(50, 2)
-    near = radius_search(x, x, 0.4)
-    for _ in range(2):
-        actual, expected = (
-            results(function, {"features": features}, ["features"], grad)[1]
-            for function in (
-                lambda features: continuous_conv(features, filters, x, x, 1, near),
-                lambda features: references.continuous_conv(features, filters, x, x, 1, *near[:2]),
-            )
-        )
-        assert_matches(actual, expected)
-        near.index.copy_(near.index.flip(0))
 
 
 @pytest.mark.cuda

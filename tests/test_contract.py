@@ -8,7 +8,6 @@ import torch
 from conversions import scripted
 from operators import OPERATORS
 from references import TOLERANCE, assert_matches
-from torch.autograd import forward_ad
 
 SIZE = 13
 
@@ -43,8 +42,11 @@ def leaves(inputs):
 
 
 def with_gradients(function, inputs, canonical=lambda *outputs: outputs):
-    """The outputs, and the gradients of a fixed weighted sum of them."""
-    arguments = leaves(inputs)
+    return outputs_and_gradients(function, leaves(inputs), canonical)
+
+
+def outputs_and_gradients(function, arguments, canonical=lambda *outputs: outputs):
+    """The gradients are those of a fixed weighted sum."""
     outputs = canonical(*as_tuple(function(*arguments)))
     floats = [out for out in outputs if out.is_floating_point()]
     if not floats:
@@ -110,6 +112,27 @@ def test_writes_every_output(op, device):
         torch.use_deterministic_algorithms(False)
 
 
+@each(lambda op: op.long_sum)
+def test_a_long_sum_keeps_its_digits(op, device):
+    """Terms of one sign and nearly one size, whose roundings add up and do not cancel."""
+    inputs = {
+        name: x.to(device, torch.float32 if x.is_floating_point() else None)
+        for name, x in op.long_sum(300_000).items()
+    }
+    results = [
+        [
+            out,
+            *torch.autograd.grad(
+                0.3 * out.sum(),
+                [x for name, x in zip(inputs, given, strict=True) if name in op.payload],
+            ),
+        ]
+        for function, given in ((op.call, leaves(inputs)), (op.reference, leaves(exactly(inputs))))
+        for out in [function(*given)]
+    ]
+    assert_all_match(*results, 2e-6)
+
+
 # 2. Repeatable
 
 
@@ -121,13 +144,35 @@ def test_same_bits_every_run(op, dtype, device):
         assert_same_bits(with_gradients(op.call, inputs), first)
 
 
+@each()
+def test_same_bits_whatever_ran_before(op, device):
+    """On the very same tensors, which are refilled behind torch's back."""
+    inputs, others = inputs_for(op, device, size=700), inputs_for(op, device, size=700)
+    expected = with_gradients(op.call, others)
+
+    def raw_call(*tensors):
+        raw, arguments = op.raw(*tensors)
+        return raw(*arguments)
+
+    def on_the_same_tensors():
+        leaves = [x.requires_grad_(x.is_floating_point()) for x in inputs.values()]
+        return outputs_and_gradients(raw_call, leaves)
+
+    on_the_same_tensors()
+    for name, x in inputs.items():
+        x.data.copy_(others[name])
+    assert_same_bits(on_the_same_tensors(), expected)
+
+
 # 3. Differentiable
 
 
 @each(lambda op: op.differentiable)
 def test_gradcheck(op, device):
     arguments = leaves(inputs_for(op, device, torch.float64, 5))
-    assert torch.autograd.gradcheck(lambda *x: as_tuple(op.call(*x))[0], arguments)
+    assert torch.autograd.gradcheck(
+        lambda *x: as_tuple(op.call(*x))[0], arguments, check_forward_ad=True
+    )
 
 
 @each(lambda op: op.differentiable)
@@ -137,7 +182,7 @@ def test_second_order(op, device):
         x.requires_grad_(x.is_floating_point() and name not in op.first_order)
         for name, x in inputs.items()
     ]
-    assert torch.autograd.gradgradcheck(op.call, arguments, fast_mode=True)
+    assert torch.autograd.gradgradcheck(op.call, arguments, fast_mode=True, check_fwd_over_rev=True)
 
 
 @each(lambda op: op.first_order)
@@ -147,22 +192,12 @@ def test_missing_second_order_raises(op, device):
         x = inputs[name].clone().requires_grad_()
         out = op.call(*{**inputs, name: x}.values())
         (grad,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
-        with pytest.raises(RuntimeError, match="not implemented"):
+        with pytest.raises(RuntimeError, match=r"second derivative .* not implemented"):
             torch.autograd.grad(grad.sum(), x)
-
-
-@each(lambda op: op.differentiable)
-def test_forward_mode_and_torch_func_raise(op, device):
-    inputs = inputs_for(op, device)
-    name, first = next(item for item in inputs.items() if item[1].is_floating_point())
-
-    def call(x):
-        return as_tuple(op.call(*{**inputs, name: x}.values()))[0]
-
-    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="not implemented"):
-        call(forward_ad.make_dual(first, torch.ones_like(first)))
-    with pytest.raises(RuntimeError, match="functorch"):
-        torch.func.grad(lambda x: call(x).sum())(first)
+        with pytest.raises(RuntimeError, match=r"second derivative .* not implemented"):
+            torch.func.hessian(
+                lambda x, name=name: op.call(*{**inputs, name: x}.values()).square().sum()
+            )(x)
 
 
 @each(lambda op: op.differentiable)
@@ -387,6 +422,18 @@ def test_cuda_graph(op):
         inputs[name].copy_(fresh[name])
     graph.replay()
     assert_same_bits(actual, with_gradients(op.call, fresh))
+
+
+@pytest.mark.cuda
+@each(lambda op: op.static)
+def test_reduce_overhead(op):
+    """The first call warms up, the second is captured, and the others are replays."""
+    torch.compiler.reset()
+    compiled = torch.compile(op.call, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        inputs = inputs_for(op, "cuda")
+        assert_all_match(with_gradients(compiled, inputs), with_gradients(op.call, inputs))
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -65,7 +65,7 @@ def test_runs_as_a_script(command, request, tmp_path, monkeypatch, capsys):
 
 
 def test_embeddings_on_a_tiny_model(tmp_path, monkeypatch, capsys):
-    transformers = pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers", reason="needs transformers")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase]
     words += [f"##{letter}" for letter in string.ascii_lowercase]
     (tmp_path / "vocab.txt").write_text("\n".join(words))

@@ -67,7 +67,10 @@ def good_calls(device, recorded={}):  # noqa: B006
         )
         torch_ops.invert_neighbors(torch_ops.knn_search(x[:, :3], x[:, :3], 2))
         for bits in (8, 4):
-            torch_ops.nn.QuantizedLinear(16, 3, bits=bits, device=device)(x)
+            layer = torch_ops.nn.QuantizedLinear(16, 3, bits=bits, device=device)
+            layer(x.clone().requires_grad_()).sum().backward()
+        torch_ops.quantize(x, x[:, :2].abs(), codes[:, :2], group_size=8)
+        torch_ops.batch_to_row_splits(torch.arange(5, device=device) // 2)
     for op, args in (
         (ops.saturate_cast, (x, torch.int8)),
         (ops.quantize, (x, None, None, torch.int8, 8, "row", None)),

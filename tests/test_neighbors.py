@@ -93,14 +93,6 @@ def test_nothing_near(device):
 
 
 @pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize("scale", [1e-42, 1e-23, 1e19, 3e38])
-def test_distances_that_underflow_or_overflow(metric, scale, device):
-    points = (torch.rand(100, 3) * 2 - 1) * scale
-    assert_brute_force(device, points, points, scale / 2, metric=metric, ignore_query_point=True)
-    assert_brute_force(device, points, points, k=60, metric=metric)
-
-
-@pytest.mark.parametrize("metric", METRICS)
 def test_distance_gradients(metric, device):
     clouds = [
         torch.rand(n, 3, dtype=torch.float64, device=device, requires_grad=True) for n in (9, 5)

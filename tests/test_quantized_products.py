@@ -91,6 +91,7 @@ def test_random_integer_products(seed, device):
     )
     options = {"bits": bits, "a_bits": a_bits, "length": k}
     if bits == 1:
+        b = b.view(a.dtype)
         options["dot"] = rng.random() < 0.5
         expected = (
             k - 2 * references.hamming(a, b, k) if options["dot"] else references.hamming(a, b, k)
@@ -112,7 +113,7 @@ def test_random_integer_products(seed, device):
 @pytest.mark.parametrize("shape", [(2100, 4500, 400), (300, 9001, 1280)], ids=str)
 @pytest.mark.parametrize(
     ("bits", "a_type", "b_type"),
-    [(1, *BYTES), *((8, *pair) for pair in itertools.product(BYTES, BYTES))],
+    [(1, torch.uint8, torch.uint8), *((8, *pair) for pair in itertools.product(BYTES, BYTES))],
     ids=str,
 )
 def test_many_tiles(bits, a_type, b_type, shape, device):
@@ -213,7 +214,7 @@ def test_padding_is_ignored(device):
         ("Pass group_size", {"bits": 4, "b_scale": torch.ones(3, 5)}),
         (r"a must have shape \[rows, 7\]", {"bits": 1, "length": 56}),
         (r"c must broadcast to \[3, 3\]", {"c": torch.ones(2, dtype=torch.int32)}),
-        ("a_zero_point must have dtype uint8", {"a_zero_point": torch.ones(3)}),
+        ("a_zero_point must have dtype int8 or .* got float32", {"a_zero_point": torch.ones(3)}),
         ("from 0 to 255, got -1", {"b_zero_point": -1}),
     ],
 )

@@ -2,7 +2,8 @@
 
 from torch_ops._library import include_path, library_path  # isort: skip (the others need it)
 
-from torch_ops import nn
+from torch_ops import _batching, nn  # noqa: F401 (it registers rules)
+from torch_ops.choices import kernel_choices
 from torch_ops.continuous_conv import continuous_conv, continuous_conv_transpose
 from torch_ops.csr_spmv import CsrMatrix, csr_spmv
 from torch_ops.integral_image import box_filter, box_sum, integral_image
@@ -27,7 +28,7 @@ from torch_ops.quantized import (
 )
 from torch_ops.segments import segment_reduce
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CsrMatrix",
@@ -43,6 +44,7 @@ __all__ = [
     "include_path",
     "integral_image",
     "invert_neighbors",
+    "kernel_choices",
     "knn_search",
     "library_path",
     "neighbors_from_lists",

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_ops._arguments import as_tensor
+from torch_ops._arguments import as_extents
 from torch_ops.neighbors import Neighbors, period_of
 
 
@@ -32,12 +32,14 @@ def continuous_conv(
     align_corners: bool = True,
     normalize: bool = False,
     window: str | None = None,
+    check: bool = False,
 ) -> Tensor:
     """Sums each output point's neighbours, each through the filter as sampled at its displacement.
 
     Args:
         features: `[N, Cin]`, float32, float64, float16 or bfloat16. The other floating-point
-            arguments have this type; beside 16-bit features all but `filters` may be float32.
+            arguments have this type. All but `filters` may also be float64, and beside 16-bit
+            features float32.
         filters: `[Kz, Ky, Kx, Cin, Cout]`; without Kz in 2D, and without Ky too in 1D.
         inp_positions: `[N, D]`, columns x, y, z. D is 1, 2 or 3.
         out_positions: `[M, D]`.
@@ -53,6 +55,8 @@ def continuous_conv(
         normalize: divides each row by the sum of its edges' importance, window included.
         window: scales each edge by a function of its length that is 0 from half the extent on:
             "poly6", "spiky", "linear", "cosine", "cubic_spline" or "wendland".
+        check: whether to check a tensor of extents on the GPU, and the lists once more, which waits
+            for it. If not, a bad extent gives NaN.
 
     Returns:
         `[M, Cout]`
@@ -63,7 +67,7 @@ def continuous_conv(
         filters,
         inp_positions,
         out_positions,
-        as_tensor(extents),
+        as_extents(extents, features),
         neighbors.index,
         neighbors.row_splits,
         offset,
@@ -74,7 +78,7 @@ def continuous_conv(
         align_corners,
         normalize,
         window,
-        False,
+        check,
         period_of(neighbors),
     )
 
@@ -94,6 +98,7 @@ def continuous_conv_transpose(
     align_corners: bool = True,
     normalize: bool = False,
     window: str | None = None,
+    check: bool = False,
 ) -> Tensor:
     """Spreads each input point over the output points around it: the adjoint of `continuous_conv`.
 
@@ -107,7 +112,7 @@ def continuous_conv_transpose(
         filters,
         inp_positions,
         out_positions,
-        as_tensor(extents),
+        as_extents(extents, features),
         neighbors.index,
         neighbors.row_splits,
         offset,
@@ -118,6 +123,6 @@ def continuous_conv_transpose(
         align_corners,
         normalize,
         window,
-        False,
+        check,
         period_of(neighbors),
     )

@@ -5,6 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ops import _sparse_input as inputs
+from torch_ops._arguments import real
+from torch_ops._sparse_input import is_eager, sparse_values
+
 
 def csr_spmv(
     crow_indices: Tensor, col_indices: Tensor, values: Tensor, x: Tensor, check: bool = True
@@ -12,10 +16,10 @@ def csr_spmv(
     """`A @ x` with no preparation. For many products with one structure, use `CsrMatrix`.
 
     Args:
-        crow_indices: `[rows + 1]`, int32 or int64, rising from 0 to the number of entries.
-        col_indices: `[entries]`, int32 or int64, from 0 to n - 1. In any order, repeats included.
-        values: `[entries]`, float32, float64, float16 or bfloat16.
-        x: `[n]` or `[n, k]`, of that type.
+        crow_indices: `[rows + 1]`, integers, rising from 0 to the number of entries.
+        col_indices: `[entries]`, integers from 0 to n - 1. In any order, repeats included.
+        values: `[entries]`, float32, float64, float16 or bfloat16, or integers.
+        x: `[n]` or `[n, k]`, of that float type.
         check: whether bad structure raises, which waits for the GPU. If not, it gives NaN.
 
     Returns:
@@ -24,47 +28,20 @@ def csr_spmv(
     return torch.ops.torch_ops.csr_spmv(crow_indices, col_indices, values, x, check)
 
 
-def _narrowed(index: Tensor) -> Tensor:
-    """A copy, in int32 unless that would change it."""
-    narrow = index.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
-    fits = index.is_meta or index.dtype == torch.int32 or torch.equal(narrow, index)
-    return narrow if fits else index.clone(memory_format=torch.contiguous_format)
-
-
-@torch.jit.unused
-def copied_parts(matrix: Any) -> tuple[Tensor, Tensor, Tensor, int]:
-    """Offsets, columns and values that share no memory with the matrix, and its width."""
-    if not isinstance(matrix, Tensor) and not hasattr(matrix, "tocsr"):
-        raise TypeError(f"matrix must be a tensor or a SciPy matrix, got {type(matrix).__name__}")
-    if matrix.ndim != 2:
-        raise ValueError(f"matrix must have two axes, got shape {list(matrix.shape)}")
-    if isinstance(matrix, Tensor):
-        csr = matrix if matrix.layout == torch.sparse_csr else matrix.to_sparse_csr()
-        crow, col, values = csr.crow_indices(), csr.col_indices(), csr.values().clone()
-    else:
-        csr = matrix.tocsr()
-        crow, col, values = (torch.tensor(array) for array in (csr.indptr, csr.indices, csr.data))
-    if len(crow) != matrix.shape[0] + 1:
-        raise ValueError(f"matrix must have {matrix.shape[0] + 1} crow_indices, got {len(crow)}")
-    if not values.is_floating_point() and not values.is_complex():
-        values = values.double()
-    return _narrowed(crow), _narrowed(col), values, matrix.shape[1]
-
-
-@torch.jit.unused
-def _is_eager(values: Tensor) -> bool:
-    """A compiler may use the memory of its results again, and a CUDA graph refills it."""
-    if torch.compiler.is_compiling():
-        return False
-    return not (values.is_cuda and torch.cuda.is_current_stream_capturing())
+def _absent() -> Tensor | None:
+    """TorchScript takes an attribute's type from its first value, whatever the annotation."""
+    return None
 
 
 class CsrMatrix:
     """A sparse matrix that is checked and planned once, for `A @ x` and `A.T @ y`.
 
+    The pattern is copied, and so are values that need no gradient. Values that do are read anew at
+    each product, so the matrix follows their updates.
+
     Args:
-        matrix: a 2-d torch tensor of any layout, or a SciPy sparse matrix. It is copied. Integer
-            values become float64.
+        matrix: a 2-d torch tensor of any layout, or a SciPy sparse matrix. Integer values become
+            float64, and take an x of any float type.
     """
 
     __jit_unused_properties__ = ("shape", "dtype", "device")
@@ -75,27 +52,127 @@ class CsrMatrix:
         _parts: tuple[Tensor, Tensor, Tensor, int] | None = None,
         _transposed: bool = False,
     ) -> None:
-        crow, col, values, columns = copied_parts(matrix) if _parts is None else _parts
         # These names are the pickle format. The plan travels with the tensors, and is never saved.
+        self._transposed = _transposed
+        self._fixed = False  # whether the pattern can never change
+        self._constant = False  # whether the values cannot either
+        self._order = _absent()  # where each entry is among the values that users give
+        self._picks = _absent()  # where each entry is in _values, unless in CSR order
+        self._like = _absent()  # of the type and device that _values are to be given
+        self._single = _absent()  # integer values in float32
+        crow, col, values, columns = self._read(matrix) if _parts is None else _parts
         self._crow_indices = crow
         self._col_indices = col
         self._values = values
         self._columns = columns
-        self._transposed = _transposed
-        self._constant = False  # whether the values can never change
         if _parts is None:
-            self._settle()
+            self._adopt(matrix)
+
+    @staticmethod
+    @torch.jit.unused
+    def from_csr(
+        crow_indices: Tensor, col_indices: Tensor, values: Tensor, shape: Any
+    ) -> "CsrMatrix":
+        """Differentiable in `values`. A row's columns may come in any order, and repeats add up."""
+        rows, columns = inputs.checked_shape(shape)
+        crow = inputs.own_index(crow_indices, "crow_indices")
+        if crow.size(0) != rows + 1:
+            raise ValueError(
+                f"crow_indices must have shape [{rows + 1}] for {rows} rows, got {list(crow.shape)}"
+            )
+        matrix = CsrMatrix(
+            None, (crow, inputs.own_index(col_indices, "col_indices"), values, columns)
+        )
+        matrix._fix()
+        return matrix.with_values(values)
+
+    @staticmethod
+    @torch.jit.unused
+    def from_coo(rows: Tensor, columns: Tensor, values: Tensor, shape: Any) -> "CsrMatrix":
+        """Differentiable in `values`. Entries may come in any order, and repeats add up."""
+        height, width = inputs.checked_shape(shape)
+        rows, columns = inputs.own_index(rows, "rows"), inputs.own_index(columns, "columns")
+        if columns.shape != rows.shape:
+            raise ValueError(
+                f"columns must have shape {list(rows.shape)} like rows, got {list(columns.shape)}"
+            )
+        for name, index, size in (("rows", rows, height), ("columns", columns, width)):
+            if (
+                is_eager(index)
+                and not index.is_meta
+                and len(bad := ((index < 0) | (index >= size)).nonzero())
+            ):
+                first = int(bad[0])
+                raise RuntimeError(
+                    f"{name} must lie in [0, {size}), but {name}[{first}] is {int(index[first])}"
+                )
+        order = (rows.long() * width + columns).argsort(stable=True)
+        crow = inputs.own_index(
+            torch.ops.torch_ops._row_splits(rows[order], height, "rows"), "rows"
+        )
+        matrix = CsrMatrix(None, (crow, columns[order], values, width))
+        matrix._order = inputs.own_index(order, "order")
+        matrix._fix()
+        return matrix.with_values(values)
 
     @torch.jit.unused
-    def _settle(self) -> None:
-        self._constant = _is_eager(self._values)
-        if self._constant:
-            ops = torch.ops.torch_ops
-            ops._csr_plan(self._crow_indices, self._col_indices, self._values, self._columns)
+    def _read(self, matrix: Any) -> tuple[Tensor, Tensor, Tensor, int]:
+        parts, is_integral = inputs.read_matrix(matrix)
+        self._single = parts[2].float() if is_integral else None
+        return parts
+
+    @torch.jit.unused
+    def _adopt(self, matrix: Any) -> None:
+        self._fix()
+        self._plan()
+        self._constant = self._fixed and not getattr(matrix, "requires_grad", False)
+        if getattr(matrix, "requires_grad", False):
+            self._values = matrix
+            if matrix.layout == torch.strided:
+                rows = inputs.rows_of(self._crow_indices, self.nnz)
+                self._picks = rows * self._columns + self._col_indices
+            else:
+                inputs.check_gradient_order(matrix)
+
+    @torch.jit.unused
+    def _fix(self) -> None:
+        """For a pattern that was just copied."""
+        self._fixed = is_eager(self._col_indices)
+        for index in (self._crow_indices, self._col_indices) if self._fixed else ():
+            # As torch._dynamo.mark_static_address does, which takes seconds to import. A compiler's
+            # CUDA graph then reads these very tensors, with their plan, and not copies of them.
+            index._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+
+    @torch.jit.unused
+    def _plan(self) -> None:
+        if self._fixed and is_eager(self._col_indices):
+            like = torch.empty((), dtype=self.dtype, device=self.device).expand(self.nnz)
+            torch.ops.torch_ops._csr_plan(
+                self._crow_indices, self._col_indices, like, self._columns, True
+            )
+
+    @torch.jit.unused
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update({"_order": None, "_picks": None, "_like": None, "_single": None} | state)
+        self._fix()
+        self._plan()
 
     def _with(self, values: Tensor, transposed: bool) -> "CsrMatrix":
-        parts = (self._crow_indices, self._col_indices, values, self._columns)
-        return CsrMatrix(None, parts, transposed)
+        matrix = CsrMatrix(
+            None, (self._crow_indices, self._col_indices, values, self._columns), transposed
+        )
+        matrix._fixed = self._fixed
+        matrix._order = self._order
+        return matrix
+
+    def _current_values(self) -> Tensor:
+        """In CSR order."""
+        values, picks, like = self._values, self._picks, self._like
+        if not torch.jit.is_scripting() and values.layout != torch.strided:
+            values = sparse_values(values)
+        if picks is not None:
+            values = values.flatten().index_select(0, picks.to(values.device))
+        return values if like is None else values.to(like.device, like.dtype)
 
     @property
     def shape(self) -> torch.Size:
@@ -110,41 +187,51 @@ class CsrMatrix:
     @property
     def nnz(self) -> int:
         """The number of stored entries."""
-        return self._values.size(0)
+        return self._col_indices.size(0)
 
     @property
     def dtype(self) -> torch.dtype:
         """Of the values."""
-        return self._values.dtype
+        return (self._values if self._like is None else self._like).dtype
 
     @property
     def device(self) -> torch.device:
         """Of the values and the structure."""
-        return self._values.device
+        return (self._values if self._like is None else self._like).device
 
     @property
     def T(self) -> "CsrMatrix":
         """The transpose. It shares this matrix's memory, and is planned at its first product."""
         transpose = self._with(self._values, not self._transposed)
         transpose._constant = self._constant
+        transpose._picks = self._picks
+        transpose._like = self._like
+        transpose._single = self._single
         return transpose
 
-    def matmul(self, x: Tensor) -> Tensor:
-        """`A @ x`, for x of shape `[n]` or `[n, k]`.
-
-        TorchScript and `torch.compile(fullgraph=True)` know `@` only for tensors, and need this.
-        """
+    def _product(self, values: Tensor, x: Tensor) -> Tensor:
         return torch.ops.torch_ops._csr_product(
             self._crow_indices,
             self._col_indices,
-            self._values,
+            values,
             x,
             self._columns,
             self._transposed,
             True,
             self._constant,
             False,
+            self._fixed,
         )
+
+    def matmul(self, x: Tensor) -> Tensor:
+        """`A @ x`, for x of shape `[n]` or `[n, k]`.
+
+        TorchScript and `torch.compile(fullgraph=True)` know `@` only for tensors, and need this.
+        """
+        single = self._single
+        if single is not None and x.is_floating_point() and x.dtype != torch.float64:
+            return self._product(single, x.float()).to(x.dtype)
+        return self._product(self._current_values(), x)
 
     def __matmul__(self, x: Tensor) -> Tensor:
         return self.matmul(x)
@@ -154,40 +241,79 @@ class CsrMatrix:
 
         It has no gradient.
         """
+        if not torch.jit.is_scripting():
+            alpha, beta = real(alpha, "alpha"), real(beta, "beta")
+            # A compiler refuses an output that is also an input, and would fix the two numbers.
+            if torch.compiler.is_compiling():
+                return self._combine(y, x, alpha, beta)
+        if self._single is not None and x.dtype != torch.float64:
+            return self._combine(y, x, alpha, beta)
         torch.ops.torch_ops._csr_product_into(
             y,
             self._crow_indices,
             self._col_indices,
-            self._values,
+            self._current_values(),
             x,
             self._columns,
             self._transposed,
             self._constant,
             alpha,
             beta,
+            self._fixed,
         )
         return y
 
-    def with_values(self, values: Tensor) -> "CsrMatrix":
-        """The same structure and plan with a differentiable copy of `values`, `[nnz]`.
+    def _combine(self, y: Tensor, x: Tensor, alpha: float, beta: float) -> Tensor:
+        product = self.matmul(x)
+        if y.shape != product.shape or y.dtype != x.dtype:
+            raise RuntimeError(
+                f"y must have shape {list(product.shape)} and the dtype of x, "
+                f"got {list(y.shape)} and {y.dtype}"
+            )
+        return y.copy_(product * alpha if beta == 0 else product * alpha + y * beta)
 
-        They are in the CSR order of the matrix as it was made, also for `A.T`.
+    def with_values(self, values: Tensor) -> "CsrMatrix":
+        """The same structure and plan with other values, `[nnz]`, in which it is differentiable.
+
+        They are in the order given to `from_csr` or `from_coo`, and otherwise in the CSR order of
+        the matrix as it was made, also for `A.T`.
         """
         if values.dim() != 1 or values.size(0) != self.nnz:
             raise ValueError(f"values must have shape [{self.nnz}], got {list(values.shape)}")
-        matrix = self._with(values.clone(), self._transposed)
+        matrix = self._with(values, self._transposed)
+        order = self._order
+        if values.requires_grad:
+            matrix._picks = order
+        else:
+            own = values if values.is_floating_point() or values.is_complex() else values.double()
+            matrix._values = (
+                own.clone() if order is None else own.index_select(0, order.to(own.device))
+            )
+            if own.dtype != values.dtype:
+                matrix._single = matrix._values.float()
         if not torch.jit.is_scripting():
-            matrix._settle()
+            matrix._constant = self._fixed and not values.requires_grad and is_eager(values)
+            matrix._plan()
         return matrix
 
     @torch.jit.unused
     def to(self, *args: Any, **kwargs: Any) -> "CsrMatrix":
         """The matrix on another device or in another float type; the arguments of `Tensor.to`."""
-        values = self._values.to(*args, **kwargs)
-        crow, col = self._crow_indices.to(values.device), self._col_indices.to(values.device)
-        matrix = CsrMatrix(None, (crow, col, values, self._columns), self._transposed)
-        matrix._settle()
-        matrix._constant &= self._constant or values is not self._values
+        like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        matrix = self.T.T
+        if like.device != self._col_indices.device:
+            matrix._crow_indices = self._crow_indices.to(like.device)
+            matrix._col_indices = self._col_indices.to(like.device)
+            matrix._order = None if self._order is None else self._order.to(like.device)
+            matrix._fix()
+        if self._values.requires_grad or self._picks is not None or self._like is not None:
+            matrix._like = like
+        else:
+            matrix._values = self._values.to(like)
+            matrix._constant &= matrix._fixed and is_eager(like)
+        keeps_integers = self._single is not None and like.dtype == torch.float64
+        matrix._single = matrix._values.float() if keeps_integers else None
+        matrix._plan()
         return matrix
 
     @torch.jit.unused

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from torch_ops._arguments import sizes_of
+
 
 def integral_image(
     image: Tensor, dtype: torch.dtype | None = None, pad: bool = False, squared: bool = False
@@ -10,7 +12,7 @@ def integral_image(
     """The table whose entry `[..., y, x]` is the sum of `image[..., :y + 1, :x + 1]`.
 
     Args:
-        image: `[..., H, W]`: bool, uint8, uint16, a signed integer type or a float type.
+        image: `[..., H, W]`: bool, or of any integer or float type.
         dtype: of the table. By default int64 for integers, where overflow is an error, and float64
             for floats. It may also be float32, or for integers int32, which wraps modulo 2³².
         pad: puts a row and a column of zeros in front, as OpenCV does.
@@ -22,20 +24,21 @@ def integral_image(
     return torch.ops.torch_ops.integral_image(image, dtype, pad, squared)
 
 
-def box_sum(table: Tensor, boxes: Tensor, check: bool = True) -> Tensor:
-    """The sum of `image[..., y1:y2, x1:x2]` for each box, from the image's unpadded table.
+def box_sum(table: Tensor, boxes: Tensor, check: bool = True, padded: bool = False) -> Tensor:
+    """The sum of `image[..., y1:y2, x1:x2]` for each box, from the image's table.
 
     Args:
         table: `[..., H, W]`, from `integral_image`.
-        boxes: int32 or int64 rows of x1, y1, x2, y2: `[K, 4]` for all images, or `[..., K, 4]` with
+        boxes: integer rows of x1, y1, x2, y2: `[K, 4]` for all images, or `[..., K, 4]` with
             the table's leading axes, any of which may be 1. An empty box gives 0.
         check: whether a box outside the image raises, which waits for the GPU. If not, its sum is
             NaN, or an integer type's minimum.
+        padded: whether the table is `[..., H + 1, W + 1]`, from `pad=True` or from OpenCV.
 
     Returns:
         `[..., K]`, of the table's type.
     """
-    return torch.ops.torch_ops.box_sum(table, boxes, check)
+    return torch.ops.torch_ops.box_sum(table, boxes, check, padded)
 
 
 def box_filter(image: Tensor, kernel_size: int | tuple[int, int] | list[int]) -> Tensor:
@@ -48,6 +51,8 @@ def box_filter(image: Tensor, kernel_size: int | tuple[int, int] | list[int]) ->
     Returns:
         `[..., H, W]`, of the image's type if that is a float, and otherwise float32.
     """
+    if not torch.jit.is_scripting():
+        return torch.ops.torch_ops.box_filter(image, sizes_of(kernel_size, "kernel_size", 2))
     if isinstance(kernel_size, int):
         return torch.ops.torch_ops.box_filter(image, [kernel_size, kernel_size])
     if isinstance(kernel_size, tuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_ops._arguments import Period, as_period, as_tensor
+from torch_ops._arguments import Period, as_period, as_tensor, whole
 
 
 class Neighbors(NamedTuple):
@@ -54,9 +54,12 @@ class Neighbors(NamedTuple):
                 f"edge_index must have shape [2, E], got invalid shape {list(edge_index.shape)}"
             )
         rows, order = edge_index[1].sort(stable=True)
-        row_splits = _row_splits(
-            "edge_index[1]", rows, num_points if num_queries is None else num_queries
+        count = (
+            whole(num_points, "num_points")
+            if num_queries is None
+            else whole(num_queries, "num_queries")
         )
+        row_splits = torch.ops.torch_ops._row_splits(rows, count, "edge_index[1]")
         return neighbors_from_lists(edge_index[0][order], row_splits, num_points, period)
 
     def to_edge_index(self) -> Tensor:
@@ -75,11 +78,11 @@ torch.serialization.add_safe_globals([Neighbors])
 def _neighbors(
     index: Tensor, row_splits: Tensor, distance: Tensor, num_points: int, period: Tensor | None
 ) -> Neighbors:
-    # The count is the size of an empty or expanded tensor: it costs no memory and stays symbolic
-    # when traced.
+    # The count is the size of a tensor, so that it stays symbolic when traced. With a period that
+    # has a row for each point: torch cannot pin an expanded one.
     if period is None:
         return Neighbors(index, row_splits, distance, index.new_empty([num_points, 0]))
-    return Neighbors(index, row_splits, distance, period.clone().expand([num_points, -1]))
+    return Neighbors(index, row_splits, distance, period.repeat([num_points, 1]))
 
 
 def period_of(neighbors: Neighbors) -> Tensor | None:
@@ -88,33 +91,15 @@ def period_of(neighbors: Neighbors) -> Tensor | None:
     return domain[0] if domain.size(1) > 0 and domain.size(0) > 0 else None
 
 
-def _row_splits(name: str, rows: Tensor, count: int) -> Tensor:
-    if rows.dim() != 1 or (rows.dtype != torch.int32 and rows.dtype != torch.int64):
-        raise RuntimeError(
-            f"{name} must be a vector of int32 or int64, "
-            f"got {rows.dtype} of shape {list(rows.shape)}"
-        )
-    if count < 0:
-        raise RuntimeError(f"the number of rows of {name} must be at least 0, got {count}")
-    steps = torch.cat([rows.new_zeros([1]), rows, rows.new_full([1], count - 1)]).diff()
-    if rows.size(0) > 0 and bool(((steps < 0).any() | (rows < 0).any()).item()):
-        raise RuntimeError(
-            f"{name} must be sorted and lie in [0, {count}), "
-            f"got values from {rows.min().item()} to {rows.max().item()}"
-        )
-    return torch.searchsorted(
-        rows.contiguous(), torch.arange(count + 1, dtype=rows.dtype, device=rows.device)
-    )
-
-
 def batch_to_row_splits(batch: Tensor, num_clouds: int | None = None) -> Tensor:
     """Turns PyG's sorted `[N]` of cloud numbers into row splits, `[num_clouds + 1]`.
 
     Without `num_clouds`, the last point's cloud is the last.
     """
-    if num_clouds is None:
-        num_clouds = max(int(batch.max().item()) + 1, 0) if batch.numel() > 0 else 0
-    return _row_splits("batch", batch, num_clouds)
+    if num_clouds is not None:
+        return torch.ops.torch_ops._row_splits(batch, whole(num_clouds, "num_clouds"), "batch")
+    last = torch.cat([batch.flatten(), batch.new_full([1], -1)]).max().long().item()
+    return torch.ops.torch_ops._row_splits(batch, last + 1, "batch")
 
 
 def neighbors_from_lists(
@@ -124,6 +109,7 @@ def neighbors_from_lists(
 
     A `period` is as in `radius_search`; a single number stands for all axes.
     """
+    num_points = whole(num_points, "num_points")
     index, row_splits = torch.ops.torch_ops.neighbors_from_lists(index, row_splits, num_points)
     distance = index.new_empty([0], dtype=torch.float32)
     return _neighbors(index, row_splits, distance, num_points, as_period(period, index.device))
@@ -156,7 +142,7 @@ def radius_search(
     distance, index, row_splits = torch.ops.torch_ops.radius_search(
         points,
         queries,
-        as_tensor(radius),
+        as_tensor(radius, "radius", points),
         metric,
         ignore_query_point,
         points_row_splits,
@@ -185,7 +171,7 @@ def knn_search(
     distance, index, row_splits = torch.ops.torch_ops.knn_search(
         points,
         queries,
-        k,
+        whole(k, "k"),
         metric,
         ignore_query_point,
         points_row_splits,

@@ -78,6 +78,17 @@ c10::SymInt check_row_splits(Arg arg, Arg like) {
   return rows;
 }
 
+at::Tensor saturated_long(const at::Tensor& integers) {
+  at::Tensor wide = integers.to(at::kLong);
+  if (integers.scalar_type() != at::kUInt64) return wide;
+  return wide.masked_fill(wide.lt(0), std::numeric_limits<int64_t>::max());
+}
+
+at::Tensor as_index(const at::Tensor& index) {
+  const at::ScalarType type = index.scalar_type();
+  return type != at::kInt && c10::isIntegralType(type, false) ? saturated_long(index) : index;
+}
+
 int check_choice(const char* name, std::string_view value,
                  c10::ArrayRef<std::string_view> choices) {
   const auto* found = std::find(choices.begin(), choices.end(), value);

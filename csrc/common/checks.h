@@ -13,6 +13,9 @@ namespace torch_ops {
 inline constexpr std::array kFloatTypes = {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16};
 inline constexpr std::array kIndexTypes = {at::kInt, at::kLong};
 
+inline constexpr std::array kIntegerTypes = {at::kChar, at::kByte,   at::kShort, at::kUInt16,
+                                             at::kInt,  at::kUInt32, at::kLong,  at::kUInt64};
+
 // Points and rows are numbered in int32, with the largest value spare.
 constexpr int64_t kMaxPoints = 2147483646;
 
@@ -45,6 +48,14 @@ void check_index(Arg arg, Arg like);
 
 // The same, with at least one element. Returns the number of rows.
 c10::SymInt check_row_splits(Arg arg, Arg like);
+
+// Integers of any type as int64, on which torch has all its operators. The upper half of uint64
+// becomes the largest int64, which is as far out of range wherever these are indices or are
+// clamped.
+at::Tensor saturated_long(const at::Tensor& integers);
+
+// An index of another integer type than int32 or int64, as int64. Anything else is left alone.
+at::Tensor as_index(const at::Tensor& index);
 
 // The position of `value` among `choices`.
 int check_choice(const char* name, std::string_view value, c10::ArrayRef<std::string_view> choices);

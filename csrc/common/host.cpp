@@ -4,6 +4,8 @@
 #include <ATen/Version.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <sys/mman.h>
 
@@ -58,14 +60,20 @@ Launcher::Launcher(c10::Device device) : device_(device), guard_(device) {
   TORCH_CHECK(device.is_cpu() || device.is_cuda(), "torch_ops has no kernels for ", device);
 }
 
+Chip Launcher::chip() const {
+#ifdef TORCH_OPS_WITH_CUDA
+  if (device_.is_cuda()) return cuda_chip(device_.index());
+#endif
+  return {.multiprocessors = thread_count()};
+}
+
 void* Launcher::allocate(int64_t bytes) {
   return scratch_.emplace_back(at::empty({bytes}, at::dtype(at::kByte).device(device_))).data_ptr();
 }
 
 #ifdef TORCH_OPS_WITH_CUDA
 CudaContext Launcher::cuda_context(const Context& base) const {
-  return {base, c10::cuda::getCurrentCUDAStream(device_.index()).stream(),
-          cuda_chip(device_.index())};
+  return {base, c10::cuda::getCurrentCUDAStream(device_.index()).stream(), chip()};
 }
 
 void copy_to_host(const CudaContext& context, void* to, const void* from, size_t bytes) {
@@ -145,6 +153,19 @@ Tensor new_output(c10::SymIntArrayRef shape, const at::TensorOptions& options) {
   }
 #endif
   return out;
+}
+
+Tensor wide_mm(const Tensor& a, const Tensor& b) {
+  const at::ScalarType type = accumulation_type(a.scalar_type());
+  if (type == a.scalar_type() || Launcher(a.device()).chip().architecture < 80)
+    return at::mm(a.to(type), b.to(type));
+  // cuBLAS stores this one through TMA, which initcheck does not count as writing.
+  Tensor out = at::zeros({a.size(0), b.size(1)}, a.options().dtype(type));
+  return at::mm_out(out, a, b, type);
+}
+
+Tensor wrapped_sums(const Tensor& sums, const Tensor& in_float64) {
+  return in_float64.sub(sums).abs_().gt(0x1p63);
 }
 
 Tensor new_faults(int64_t count, c10::Device device) {

@@ -31,6 +31,8 @@ class Launcher {
 #endif
   }
 
+  Chip chip() const;
+
   // False while a CUDA graph is being captured, when the host cannot wait for a result.
   bool can_wait() const;
 
@@ -72,18 +74,11 @@ inline bool is_number(const Tensor& tensor) {
 // huge pages, as NumPy's arrays do, since page faults would otherwise take longer than the kernel.
 Tensor new_output(c10::SymIntArrayRef shape, const at::TensorOptions& options);
 
-// Tells one tensor's contents from another's, as far as torch can.
-struct Stamp {
-  const void* data;
-  int64_t size;
-  int64_t version;
+// a @ b, summed and returned in at least float32, whatever torch's settings allow for 16 bits.
+Tensor wide_mm(const Tensor& a, const Tensor& b);
 
-  explicit Stamp(const Tensor& tensor)
-      : data(tensor.const_data_ptr()),
-        size(tensor.numel()),
-        version(tensor.is_inference() ? 0 : tensor._version()) {}
-  bool operator==(const Stamp&) const = default;
-};
+// Which int64 sums have wrapped. They lie 2^64 or more from the same sums in float64.
+Tensor wrapped_sums(const Tensor& sums, const Tensor& in_float64);
 
 // `count` slots for report_fault, all clear.
 Tensor new_faults(int64_t count, c10::Device device);

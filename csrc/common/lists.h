@@ -32,6 +32,11 @@ struct Row {
   bool valid;
 
   TORCH_OPS_HD int64_t size() const { return end - begin; }
+
+  // One of `parts` even parts.
+  TORCH_OPS_HD Row part(int64_t n, int64_t parts) const {
+    return {begin + size() * n / parts, begin + size() * (n + 1) / parts, valid};
+  }
 };
 
 // Cuts `entries` consecutive entries into `rows` rows.
@@ -58,6 +63,21 @@ struct RowSplits {
     }
     const Row found = row(low);
     return found.begin <= entry && entry < found.end ? low : -1;
+  }
+
+  // Calls body(row, entry) for the entries [begin, end) in order, with -1 for an entry of no row.
+  template <class Body>
+  TORCH_OPS_HD void walk(int64_t begin, int64_t end, const Body& body) const {
+    int64_t i = -1;
+    int64_t stop = begin;
+    for (int64_t entry = begin; entry < end; ++entry) {
+      if (entry >= stop) {
+        const bool is_next = 0 <= i && i + 1 < rows && row(i + 1).end > entry;
+        i = is_next ? i + 1 : row_of(entry);
+        stop = i < 0 ? entry : row(i).end;
+      }
+      body(i, entry);
+    }
   }
 };
 

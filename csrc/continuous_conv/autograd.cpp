@@ -1,7 +1,10 @@
-// The gradient that arrives for a result takes the place of that result's operand: see ops.h.
-#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
-
+// The gradient that arrives for a result takes the place of that result's operand, and so does an
+// operand's tangent: see ops.h.
 #include "common/autograd.h"
+
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
+
 #include "continuous_conv/ops.h"
 #include "neighbors/space.h"
 #include "segments/ops.h"
@@ -9,138 +12,190 @@
 namespace torch_ops::continuous_conv {
 namespace {
 
-// The differentiable inputs, after the three operands.
-enum Input { kInpPositions = 3, kOutPositions, kExtents, kOffset, kWeights, kPeriod, kInputs };
-using Gradients = std::array<Tensor, kInputs>;
-using Needs = std::array<bool, kInputs>;
+namespace lists = segments::call;
 
-void accumulate(Tensor& total, const Tensor& part) {
-  total = total.defined() ? total + part : part;
+constexpr std::array kOperandNames = {"grad", "features", "filters"};
+constexpr std::array kMovingNames = {"inp_positions", "out_positions", "period", "extents",
+                                     "offset"};
+
+[[noreturn]] void refuse_second_derivative() {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      false,
+      "a second derivative of a continuous convolution is not implemented if it is by positions, "
+      "extents, offset, "
+      "importances or the period. Detach those, or take only their first derivative");
 }
 
-// Sums [E, 3] to the shape of the extents.
-Tensor reduce_to_extents(const Convolution& c, Tensor by_edge) {
-  if (c.extents.dim() < 2 || c.extents.sym_size(1) == 1) by_edge = by_edge.sum(1);
-  const bool shared = c.extents.dim() == 0 || c.extents.sym_size(0) == 1;
-  const Tensor sums = shared ? by_edge.sum(0)
-                      : c.transposed
-                          ? segments::call::scatter_sum(by_edge, c.index, c.features.sym_size(0))
-                          : segments::call::segment_sum(by_edge, c.row_splits);
-  return sums.reshape_symint(c.extents.sym_sizes()).to(c.extents.options());
+// The lists were checked in the forward call.
+Convolution unchecked(const Call& call) {
+  auto c = unboxed<Convolution>(call);
+  c.check = false;
+  return c;
 }
 
-void add_operand_gradients(const Convolution& c, Operands wanted, Gradients& totals) {
-  if (wanted == Operands{}) return;
-  const std::vector<Tensor> parts = call::convolve(c, wanted);
-  auto part = parts.begin();
-  for (const Operand operand : {kGrad, kFeatures, kFilters}) {
-    if (wanted[operand]) accumulate(totals[operand], *part++);
-  }
+Convolution with_operand(Convolution c, Operand operand, const Tensor& value) {
+  if (operand == kGrad) c.grad = value;
+  if (operand == kFeatures) c.features = value;
+  if (operand == kFilters) c.filters = value;
+  return c;
 }
 
-void add_geometry_gradients(const Convolution& c, const Needs& needs, Gradients& totals) {
-  const EdgeGradients wanted{needs[kInpPositions] || needs[kOutPositions] || needs[kPeriod],
-                             needs[kExtents], needs[kOffset], needs[kWeights]};
-  if (wanted == EdgeGradients{}) return;
-  const std::vector<Tensor> parts = call::convolve_edge_gradients(c, wanted);
-  if (needs[kInpPositions])
-    accumulate(totals[kInpPositions],
-               segments::call::scatter_sum(parts[0], c.index, c.features.sym_size(0)));
-  if (needs[kOutPositions])
-    accumulate(totals[kOutPositions], -segments::call::segment_sum(parts[0], c.row_splits));
-  if (needs[kPeriod]) {
-    const auto real = [&](const Tensor& positions) { return positions.to(parts[0].scalar_type()); };
-    const Tensor displacement =
-        segments::call::gather(real(c.inp_positions), c.index) -
-        segments::call::segment_expand(real(c.out_positions), c.row_splits, c.index.sym_size(0));
-    accumulate(
-        totals[kPeriod],
-        -(neighbors::periods_crossed(displacement, c.period.value_or(Tensor())) * parts[0]).sum(0));
-  }
-  auto part = parts.begin() + (wanted[kByPosition] ? 1 : 0);
-  if (needs[kExtents]) accumulate(totals[kExtents], reduce_to_extents(c, *part++));
-  if (needs[kOffset]) accumulate(totals[kOffset], (part++)->sum(0));
-  if (needs[kWeights]) accumulate(totals[kWeights], *part);
+bool shares_extents(const Convolution& c) {
+  return c.extents.dim() == 0 || c.extents.sym_size(0) == 1;
 }
 
-struct Convolve : torch::autograd::Function<Convolve> {
-  // Autograd finds the inputs among the arguments, so they are passed once more beside `c`.
-  template <class... Inputs>
-  static variable_list forward(AutogradContext* context, const Convolution& c, Operands wanted,
-                               const Inputs&... /*inputs*/) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    context->save_for_backward({c.grad.value_or(Tensor()), c.features, c.filters, c.inp_positions,
-                                c.out_positions, c.extents, c.offset.value_or(Tensor()),
-                                c.weights.value_or(Tensor()), c.period.value_or(Tensor()), c.index,
-                                c.row_splits});
-    auto& data = context->saved_data;
-    data["mapping"] = std::string(c.coordinate_mapping);
-    data["interpolation"] = std::string(c.interpolation);
-    data["window"] = c.window ? c10::IValue(std::string(*c.window)) : c10::IValue();
-    data["align_corners"] = c.align_corners;
-    data["transposed"] = c.transposed;
-    data["wanted"] = wanted;
-    context->set_materialize_grads(false);
-    return call::convolve(c, wanted);
-  }
+// How many periods lie between each edge's points, [E, 3].
+Tensor periods_crossed(const Convolution& c) {
+  const Tensor period = c.period.value_or(Tensor());
+  const auto real = [&](const Tensor& positions) {
+    return positions.detach().to(period.scalar_type());
+  };
+  return neighbors::periods_crossed(
+      neighbors::displacements(real(c.inp_positions), real(c.out_positions), c.index, c.row_splits),
+      period);
+}
 
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const variable_list s = context->get_saved_variables();
-    auto& data = context->saved_data;
-    const Convolution saved{if_defined(s[kGrad]),
-                            s[kFeatures],
-                            s[kFilters],
-                            s[kInpPositions],
-                            s[kOutPositions],
-                            s[kExtents],
-                            if_defined(s[kOffset]),
-                            if_defined(s[kWeights]),
-                            s[kInputs],
-                            s[kInputs + 1],
-                            data["mapping"].toStringView(),
-                            data["interpolation"].toStringView(),
-                            data["window"].toOptional<std::string_view>(),
-                            data["align_corners"].toBool(),
-                            data["transposed"].toBool(),
-                            false,
-                            if_defined(s[kPeriod])};
-    // Absent inputs have no number in needs_input_grad.
-    Needs needs{};
-    for (size_t input = 0, number = 0; input < kInputs; ++input) {
-      needs[input] = s[input].defined() && context->needs_input_grad(number++);
+bool wants_positions(const Backward& b) {
+  return b.wants("inp_positions") || b.wants("out_positions") || b.wants("period");
+}
+
+// From each edge's gradients, [E, 3] or undefined, to those of what the edges share.
+void add_geometry(Backward& b, const Convolution& c, const Tensor& by_position, Tensor by_extents) {
+  const c10::SymInt inputs = c.features.sym_size(0);
+  if (b.wants("inp_positions"))
+    b.add("inp_positions", lists::scatter_sum(by_position, c.index, inputs));
+  if (b.wants("out_positions"))
+    b.add("out_positions", -lists::segment_sum(by_position, c.row_splits));
+  if (b.wants("period")) b.add("period", -(periods_crossed(c) * by_position).sum(0));
+  if (!b.wants("extents")) return;
+  if (c.extents.dim() < 2 || c.extents.sym_size(1) == 1) by_extents = by_extents.sum(1);
+  const Tensor sums = shares_extents(c) ? by_extents.sum(0)
+                      : c.transposed    ? lists::scatter_sum(by_extents, c.index, inputs)
+                                        : lists::segment_sum(by_extents, c.row_splits);
+  b.add("extents", sums.reshape_symint(c.extents.sym_sizes()));
+}
+
+// The other way: each edge's tangents, [E, 3].
+struct Motion {
+  Tensor displacement;  // input minus output
+  Tensor extents;
+
+  Motion(const Forward& f, const Convolution& c, const at::TensorOptions& real) {
+    const auto tangent = [&](const char* name) { return f.tangent_or_zeros(name).to(real); };
+    displacement = neighbors::displacements(tangent("inp_positions"), tangent("out_positions"),
+                                            c.index, c.row_splits);
+    if (f.tangent("period").defined())
+      displacement = displacement - periods_crossed(c).to(real) * tangent("period");
+    extents = tangent("extents");
+    while (extents.dim() < 2) extents = extents.unsqueeze(-1);
+    if (!shares_extents(c)) {
+      extents = c.transposed ? lists::gather(extents, c.index)
+                             : lists::segment_expand(extents, c.row_splits, c.index.sym_size(0));
     }
-
-    Gradients totals;
-    auto grad = grads.begin();
-    for (const Operand operand : {kGrad, kFeatures, kFilters}) {
-      if (!data["wanted"].toBoolList()[operand]) continue;
-      const Tensor& arrived = *grad++;
-      if (!arrived.defined()) continue;
-      Convolution c = saved;
-      if (operand == kGrad) c.grad = arrived;
-      if (operand == kFeatures) c.features = arrived;
-      if (operand == kFilters) c.filters = arrived;
-      Operands others{needs[kGrad], needs[kFeatures], needs[kFilters]};
-      others[operand] = false;
-      add_operand_gradients(c, others, totals);
-      add_geometry_gradients(c, needs, totals);
-    }
-    variable_list out(2);
-    out.insert(out.end(), totals.begin(), totals.end());
-    return out;
+    extents = extents.expand_as(displacement);
   }
 };
 
-std::vector<Tensor> convolve_autograd(const Convolution& c, Operands wanted) {
-  return Convolve::apply(c, wanted, c.grad, c.features, c.filters, c.inp_positions, c.out_positions,
-                         c.extents, c.offset, c.weights, c.period);
+void convolve_backward(Backward& b) {
+  const Convolution saved = unchecked(b);
+  const std::array by_edges{wants_positions(b), b.wants("extents"), b.wants("offset"),
+                            b.wants("weights")};
+  const bool wants_edges = by_edges != std::array<bool, 4>{};
+  if (saved.motion && (wants_edges || b.wants("motion"))) refuse_second_derivative();
+
+  const auto arrived = in_places<3>(b.grads, saved.wanted);
+  for (const Operand operand : {kGrad, kFeatures, kFilters}) {
+    if (!arrived[operand].defined()) continue;
+    const Convolution c = with_operand(saved, operand, arrived[operand]);
+    std::array others{b.wants("grad"), b.wants("features"), b.wants("filters")};
+    others[operand] = false;
+    if (others != std::array<bool, 3>{}) {
+      const auto parts = call::convolve(c, others);
+      for (const Operand other : {kGrad, kFeatures, kFilters}) {
+        if (others[other]) b.add(kOperandNames[other], parts[other]);
+      }
+    }
+    if (!wants_edges) continue;
+    const auto parts = call::edge_gradients(c, by_edges);
+    add_geometry(b, c, parts[kByPosition], parts[kByExtents]);
+    if (b.wants("offset")) b.add("offset", parts[kByOffset].sum(0));
+    if (b.wants("weights")) b.add("weights", parts[kByWeights]);
+  }
+}
+
+void convolve_forward(Forward& f) {
+  const Convolution primal = unchecked(f);
+  // Adds the results of `c`, but for the one that does not depend on the operand `without`.
+  const auto add = [&](const Convolution& c, std::optional<Operand> without) {
+    std::array<bool, 3> wanted{primal.wanted[kGrad], primal.wanted[kFeatures],
+                               primal.wanted[kFilters]};
+    if (without) wanted[*without] = false;
+    if (wanted == std::array<bool, 3>{}) return;
+    size_t result = 0;
+    const auto parts = call::convolve(c, wanted);
+    for (const Operand operand : {kGrad, kFeatures, kFilters}) {
+      if (wanted[operand]) f.add(parts[operand], result);
+      result += primal.wanted[operand] ? 1 : 0;
+    }
+  };
+  for (const Operand operand : {kGrad, kFeatures, kFilters}) {
+    if (const Tensor& tangent = f.tangent(kOperandNames[operand]); tangent.defined())
+      add(with_operand(primal, operand, tangent), operand);
+  }
+  if (f.tangent("weights").defined()) {
+    Convolution c = primal;
+    c.weights = f.tangent("weights");
+    add(c, std::nullopt);
+  }
+
+  const auto moves = [&](const char* name) { return f.tangent(name).defined(); };
+  if (!moves("motion") && std::none_of(kMovingNames.begin(), kMovingNames.end(), moves)) return;
+  if (primal.motion) refuse_second_derivative();
+  const auto real =
+      primal.features.options().dtype(accumulation_type(primal.features.scalar_type()));
+  const Motion motion(f, primal, real);
+  const Tensor offset = moves("offset") ? f.tangent("offset").to(real) : at::zeros({3}, real);
+  Convolution c = primal;
+  c.motion = at::stack({c.transposed ? -motion.displacement : motion.displacement, motion.extents,
+                        offset.expand_as(motion.extents)},
+                       1);
+  add(c, std::nullopt);
+}
+
+// Only the windows themselves have derivatives.
+Convolution window_arguments(const Call& call) {
+  Convolution c = unchecked(call);
+  if (c.wanted[kWindowByPosition] || c.wanted[kWindowByExtents]) refuse_second_derivative();
+  return c;
+}
+
+void windows_backward(Backward& b) {
+  const Convolution c = window_arguments(b);
+  const auto slopes = call::windows(c, {false, wants_positions(b), b.wants("extents")});
+  const auto pull = [&](const Tensor& slope) {
+    return slope.defined() ? b.grads[0].unsqueeze(1) * slope : slope;
+  };
+  add_geometry(b, c, pull(slopes[kWindowByPosition]), pull(slopes[kWindowByExtents]));
+}
+
+void windows_forward(Forward& f) {
+  const Convolution c = window_arguments(f);
+  const auto slopes = call::windows(c, {false, true, true});
+  const Motion motion(f, c, f.results[0].options());
+  f.add(
+      (slopes[kWindowByPosition] * motion.displacement + slopes[kWindowByExtents] * motion.extents)
+          .sum(1));
 }
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(torch_ops, Autograd, library) {
-  library.impl("_convolve", &with_flat_arguments<convolve_autograd, Operands>);
-  library.impl("_convolve_edge_gradients", torch::autograd::autogradNotImplementedFallback());
+TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
+  impl_autograd(library, "_convolve", {nullptr, convolve_backward, convolve_forward});
+  impl_autograd(library, "_edge_windows", {nullptr, windows_backward, windows_forward});
+  impl_autograd(library, "_convolve_edge_gradients",
+                {[](const Call&, std::string_view) { return false; },
+                 [](Backward&) { refuse_second_derivative(); },
+                 [](Forward&) { refuse_second_derivative(); }});
 }
 
 }  // namespace torch_ops::continuous_conv

@@ -95,18 +95,18 @@ TORCH_OPS_HD N quick_quotient(const N& a, const N& b) {
 
 constexpr double kPi = 3.141592653589793;
 
-// cos(pi x)
+// sin(pi x)
 template <class T>
-TORCH_OPS_HD T cos_pi(T x) {
+TORCH_OPS_HD T sin_pi(T x) {
 #ifdef __CUDA_ARCH__
-  return sizeof(T) == 4 ? cospif(x) : cospi(x);
+  return sizeof(T) == 4 ? sinpif(x) : sinpi(x);
 #else
-  return std::cos(T(kPi) * x);
+  return std::sin(T(kPi) * x);
 #endif
 }
 template <class T>
-TORCH_OPS_HD Dual<T> cos_pi(const Dual<T>& x) {
-  return chain(x, cos_pi(x.value), T(-kPi) * std::sin(T(kPi) * x.value));
+TORCH_OPS_HD Dual<T> sin_pi(const Dual<T>& x) {
+  return chain(x, sin_pi(x.value), T(kPi) * sin_pi(T(0.5) - x.value));
 }
 
 // atan(x) / (pi / 4), for |x| <= 1. The float version is a minimax fit with a relative error of

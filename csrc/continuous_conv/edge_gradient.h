@@ -16,8 +16,7 @@ TORCH_OPS_HD void edge_gradient(const EdgeGradientParams& p, int64_t n, int64_t 
   const Edge<A> edge = read_edge<A>(g, p.chunk[n], k);
   if (edge.column < 0) return;
 
-  Vector<Dual<A>> q{edge.q.x, edge.q.y, edge.q.z};
-  q.x.slope[0] = q.y.slope[1] = q.z.slope[2] = 1;
+  const Vector<Dual<A>> q = variables(edge.q);
   const Vector<Dual<A>> m = map_to_cube(g.mapping, q);
   const Dual<A> window = window_at(g.window, q);
   const FilterGrid<A> grid(g);

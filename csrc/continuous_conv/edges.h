@@ -11,9 +11,9 @@ struct Edge {
   Vector<T> q;      // 2 displacement / extent
   Vector<T> scale;  // 2 / extent
   T weight;         // without the window
-  int32_t
-      column;  // -1 for a bad index, a position that is not finite, an extent that is not positive
-  // or a negative period
+  // -1 for a bad index, a position that is not finite, an extent that is not positive or a negative
+  // period.
+  int32_t column;
 };
 
 // An edge is read in two rounds of loads. A kernel can start those of several edges, or of later
@@ -42,8 +42,9 @@ TORCH_OPS_HD RawEdge<T> fetch_edge(const Geometry& g, const Link& link) {
   if (raw.column >= 0 && g.weights != nullptr)
     raw.weight = static_cast<const T*>(g.weights)[link.weight_at];
   const T* position = static_cast<const T*>(g.column_positions);
+  position += 3 * (g.positions_by_edge ? link.weight_at : raw.column);
   for (int a = 0; a < 3; ++a) {
-    if (raw.column >= 0) raw.position[a] = position[3 * int64_t{raw.column} + a];
+    if (raw.column >= 0) raw.position[a] = position[a];
   }
   return raw;
 }
@@ -221,6 +222,9 @@ struct Corners {
   }
   TORCH_OPS_HD T weight(int c) const {
     return z.weight[c >> 2] * y.weight[c >> 1 & 1] * x.weight[c & 1];
+  }
+  TORCH_OPS_HD bool is_inside(int c) const {
+    return z.slope[c >> 2] * y.slope[c >> 1 & 1] * x.slope[c & 1] != 0;
   }
   TORCH_OPS_HD Vector<T> slope(int c) const {
     const int a = c & 1, b = c >> 1 & 1, d = c >> 2;

@@ -16,6 +16,14 @@ struct Vector {
   TORCH_OPS_HD N squared_norm() const { return x * x + y * y + z * z; }
 };
 
+// q as the three variables of its Duals.
+template <class T>
+TORCH_OPS_HD Vector<Dual<T>> variables(const Vector<T>& q) {
+  Vector<Dual<T>> out{q.x, q.y, q.z};
+  out.x.slope[0] = out.y.slope[1] = out.z.slope[2] = 1;
+  return out;
+}
+
 // Stretches each ray until the unit sphere lies on the cube.
 template <class N>
 TORCH_OPS_HD Vector<N> map_radial(const Vector<N>& q) {
@@ -70,8 +78,10 @@ TORCH_OPS_HD N window_at(Window window, const Vector<N>& q) {
   switch (window) {
     case Window::Spiky:
       return s * s * s;
-    case Window::Cosine:
-      return T(0.5) * (N(1) + cos_pi(r));
+    case Window::Cosine: {
+      const N half_wave = sin_pi(T(0.5) * s);  // (1 + cos(pi r)) / 2 would cancel near the rim
+      return half_wave * half_wave;
+    }
     case Window::CubicSpline:
       return value_of(r) < T(0.5) ? N(1) - T(6) * r2 * s : T(2) * s * s * s;
     case Window::Wendland:

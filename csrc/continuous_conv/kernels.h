@@ -3,7 +3,9 @@
 #pragma once
 
 #include "common/context.h"
+#include "common/fingerprint.h"
 #include "common/lists.h"
+#include "continuous_conv/plan.h"
 
 namespace torch_ops::continuous_conv {
 
@@ -20,6 +22,9 @@ struct Geometry {
   const void* column_positions;  // [columns, 3]
   // Displacements run from the row to the column and extents belong to rows, or both the other way.
   bool transposed;
+  // Whether column_positions is [edges, 3] and indexed as the weights are. The displacements of
+  // float64 positions come that way, with zeros as the rows' positions.
+  bool positions_by_edge;
 
   double scale;         // 2 / extent, used if extents is null
   const void* extents;  // [points, 3] through the two strides, either of which may be 0
@@ -29,6 +34,12 @@ struct Geometry {
   const void* offset;           // [3] or null
   const void* weights;          // [edges] or null
   const int64_t* weight_order;  // [edges] or null: edge k has weights[weight_order[k]]
+
+  // [edges, 3, 3] or null, indexed as the weights are: how fast each edge's displacement from the
+  // filter's centre, extents and offset change. The edge then counts by its derivative.
+  const void* motion;
+
+  int64_t longest_row;  // see SweepPlan
 
   int size[3];  // filter cells along x, y and z; x is the fastest
   Mapping mapping;
@@ -42,6 +53,12 @@ struct Geometry {
   } axes[3];
 
   TORCH_OPS_HD int cells() const { return size[0] * size[1] * size[2]; }
+
+  // A row as the GPU's sweep kernels see it: a long one is empty, and left to add_long_rows.
+  TORCH_OPS_HD Row unless_long(Row row) const {
+    return {row.begin, row.size() > longest_row ? row.begin : row.end, row.valid};
+  }
+  TORCH_OPS_HD Row short_row(int64_t i) const { return unless_long(lists.row(i)); }
 };
 
 // The rows that are worked on together: positions [first, first + size) of an order.
@@ -63,18 +80,13 @@ struct PointRows {
   Pointer data;
 };
 
-// How a device wants its patches.
-struct PatchLayout {
-  DType dtype;
-  int64_t width;  // the channels, padded with zeros for vector stores
-};
-
 // A bad edge, or broken row splits, make the row's patch NaN.
 struct PatchParams {
   Geometry geometry;
   Chunk chunk;
   PointRows<const void*> features;  // [columns, channels]
   PatchLayout layout;
+  SweepKernel kernel;
   void* patches;  // [chunk, cells, width]
 
   bool starts_early = false;  // allowed if the kernel before this one writes none of its inputs
@@ -125,6 +137,7 @@ struct FilterView {
 // Both stages for all rows: see Sweep in stages.cpp. Everything has the type of the columns'
 // values.
 struct SweepParams {
+  SweepPlan plan;
   Geometry geometry;
   const int32_t* order;                  // as in Chunk
   PointRows<const void*> column_values;  // [columns, A]
@@ -137,7 +150,7 @@ struct SweepParams {
 
 // The stages in the other order, for few outputs: each column's values have already met each cell.
 struct TableParams {
-  static constexpr int kWidth = 4;  // the outputs, padded
+  static constexpr int kWidth = kTableOutputs;  // the outputs, padded
 
   Geometry geometry;
   const int32_t* order;
@@ -145,12 +158,32 @@ struct TableParams {
   PointRows<void*> out;
 };
 
-PatchLayout patch_layout(const CpuContext&, DType, int64_t channels);
-PatchLayout patch_layout(const CudaContext&, DType, int64_t channels);
+// A value for each edge, from a float64 geometry. It is NaN for a bad edge.
+struct EdgeValueParams {
+  enum class Value {
+    Window,            // [edges], float64
+    WindowByPosition,  // [edges, 3], float64: its derivative by the column's position
+    WindowByExtents,   // likewise
+    Displacement       // [edges, 3], float32: q, from the difference of the positions in float64
+  };
 
-// The memory that a chunk's patches should take.
-int64_t chunk_bytes(const CpuContext&);
-int64_t chunk_bytes(const CudaContext&);
+  Geometry geometry;
+  Value value;
+  void* out;
+};
+
+// The rows in an order in which those close in space follow each other, so that the features they
+// share are still in cache. The CPU prefetches instead.
+struct OrderParams {
+  int64_t rows;
+  DType positions_dtype;
+  const void* positions;  // [rows, 3]
+  DType extents_dtype;
+  const void* extents;  // as in Geometry, with scale
+  double scale;
+  Fingerprints fingerprints;
+  int32_t* order;  // [rows]
+};
 
 // The features as build_patches reads them: these, or a copy in the layout's type and width.
 PointRows<const void*> patch_features(const CpuContext&, const Geometry&, PointRows<const void*>,
@@ -166,13 +199,18 @@ void store_rows(const CpuContext&, const StoreParams&);
 void store_rows(const CudaContext&, const StoreParams&);
 void edge_gradients(const CpuContext&, const EdgeGradientParams&);
 void edge_gradients(const CudaContext&, const EdgeGradientParams&);
+void edge_values(const CpuContext&, const EdgeValueParams&);
+void edge_values(const CudaContext&, const EdgeValueParams&);
 
-// The rows in an order in which those close in space follow each other, so that the features they
-// share are still in cache. The CPU prefetches instead.
-void spatial_order(const CudaContext&, const Geometry&, DType, int32_t* order);
+void refresh_order(const CudaContext&, const OrderParams&);
 
-// False, with nothing done, unless the GPU has kernels of ours for both stages.
-bool try_whole_sweep(const CudaContext&, const SweepParams&);
+// Hopper's kernels for both stages. They take patch_features in place of the columns' values.
+void fused_sweep(const CudaContext&, const SweepParams&, PointRows<const void*> features);
+void split_sweep(const CudaContext&, const SweepParams&, PointRows<const void*> features);
+
+// Completes the results of any sweep on the GPU.
+void add_long_rows(const CudaContext&, const SweepParams&);
+
 void sample_table(const CudaContext&, const TableParams&);
 
 }  // namespace torch_ops::continuous_conv

@@ -1,4 +1,4 @@
-// The convolution's two internal operators, of which the public ones and all gradients are made.
+// The convolution's internal operators, of which the public ones and all gradients are made.
 //
 // sum(grad * output) is linear in each of three operands: grad, features and filters. Its
 // derivatives by them are the output, the features' gradient and the filters' gradient, and each
@@ -7,14 +7,14 @@
 #pragma once
 
 #include <array>
-#include <string_view>
-#include <vector>
+#include <string>
 
-#include "common/host.h"
+#include "common/call.h"
+#include "continuous_conv/kernels.h"
 
 namespace torch_ops::continuous_conv {
 
-// The arguments that both operators share, in the order of their schemas.
+// The arguments that all three share.
 struct Convolution {
   OptionalTensor grad;  // [M, Cout]; absent if only the output is wanted
   Tensor features;      // [N, Cin]
@@ -26,43 +26,73 @@ struct Convolution {
   OptionalTensor weights;  // [E]: all importances and normalisers in one
   Tensor index;
   Tensor row_splits;
-  std::string_view coordinate_mapping;
-  std::string_view interpolation;
-  std::optional<std::string_view> window;
-  bool align_corners;
-  bool transposed;
-  bool check;
-  OptionalTensor period;  // [3]
+  std::string coordinate_mapping;
+  std::string interpolation;
+  std::optional<std::string> window;
+  bool align_corners = false;
+  bool transposed = false;
+  bool check = false;
+  c10::List<bool> wanted;  // by Operand, EdgeGradient or WindowValue
+  OptionalTensor period;   // [3]
+  OptionalTensor motion;   // see Geometry
+
+  auto fields() {
+    return std::tie(grad, features, filters, inp_positions, out_positions, extents, offset, weights,
+                    index, row_splits, coordinate_mapping, interpolation, window, align_corners,
+                    transposed, check, wanted, period, motion);
+  }
+
+  bool has_wide_positions() const {
+    return inp_positions.scalar_type() == at::kDouble || out_positions.scalar_type() == at::kDouble;
+  }
+
+  // Without what moves or scales the edges within the filter.
+  Convolution bare_geometry() const {
+    Convolution bare = *this;
+    bare.grad = bare.offset = bare.weights = bare.motion = std::nullopt;
+    return bare;
+  }
 };
+
+struct FilterOptions {
+  Mapping mapping;
+  Interpolation interpolation;
+  Window window;
+};
+
+// Raises on bad shapes, types and names.
+FilterOptions check_convolution(const Convolution& c);
+
+// A position, extent or importance beside these features.
+void check_real_vector(const char* name, const OptionalTensor& vector, const c10::SymInt& size,
+                       const Tensor& features);
 
 enum Operand { kGrad, kFeatures, kFilters };
 enum EdgeGradient { kByPosition, kByExtents, kByOffset, kByWeights };
-using Operands = std::array<bool, 3>;
-using EdgeGradients = std::array<bool, 4>;
+enum WindowValue { kWindow, kWindowByPosition, kWindowByExtents };
 
-// Turns function(Convolution, wanted) into a kernel with the schema's flat arguments.
-template <auto kFunction, class Wanted>
-std::vector<Tensor> with_flat_arguments(
-    const OptionalTensor& grad, const Tensor& features, const Tensor& filters,
-    const Tensor& inp_positions, const Tensor& out_positions, const Tensor& extents,
-    const OptionalTensor& offset, const OptionalTensor& weights, const Tensor& index,
-    const Tensor& row_splits, std::string_view coordinate_mapping, std::string_view interpolation,
-    std::optional<std::string_view> window, bool align_corners, bool transposed, bool check,
-    Wanted wanted, const OptionalTensor& period) {
-  return kFunction({grad, features, filters, inp_positions, out_positions, extents, offset, weights,
-                    index, row_splits, coordinate_mapping, interpolation, window, align_corners,
-                    transposed, check, period},
-                   wanted);
-}
-
-// Dispatcher calls. Both return only what is wanted, in order.
+// Dispatcher calls. A result that is not wanted is undefined.
 namespace call {
 
 // The derivatives by the operands. Each has its operand's shape.
-std::vector<Tensor> convolve(const Convolution& c, Operands wanted);
+std::array<Tensor, 3> convolve(Convolution c, std::array<bool, 3> wanted);
 
 // The derivatives by the geometry, edge by edge: see EdgeGradientParams.
-std::vector<Tensor> convolve_edge_gradients(const Convolution& c, EdgeGradients wanted);
+std::array<Tensor, 4> edge_gradients(Convolution c, std::array<bool, 4> wanted);
+
+// Each edge's window and its derivatives, in float64: see EdgeValueParams.
+std::array<Tensor, 3> windows(Convolution c, std::array<bool, 3> wanted);
 
 }  // namespace call
+
+// The operators return only what is wanted, in order. This puts each in its place.
+template <size_t kCount>
+std::array<Tensor, kCount> in_places(const Tensors& results, const c10::List<bool>& wanted) {
+  std::array<Tensor, kCount> placed;
+  for (size_t i = 0, n = 0; i < kCount; ++i) {
+    if (wanted[i]) placed[i] = results[n++];
+  }
+  return placed;
+}
+
 }  // namespace torch_ops::continuous_conv

@@ -2,90 +2,76 @@
 // product of u and v, so the gradients of each are the other two, to any order.
 #include "common/autograd.h"
 
+#include <torch/csrc/autograd/variable.h>
+
 #include "csr_spmv/ops.h"
 
 namespace torch_ops::csr_spmv {
 namespace {
 
-struct CsrProduct : torch::autograd::Function<CsrProduct> {
-  static Tensor forward(AutogradContext* context, const Tensor& crow_indices,
-                        const Tensor& col_indices, const Tensor& values, const Tensor& x,
-                        c10::SymInt columns, bool transposed, bool planned, bool constant,
-                        bool check) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    // Solvers update x in place, which must not spoil a gradient that has no use for it.
-    context->save_for_backward({crow_indices, col_indices, x.requires_grad() ? values : Tensor(),
-                                values.requires_grad() ? x : Tensor()});
-    context->saved_data["columns"] = columns;
-    context->saved_data["flags"] = std::array{transposed, planned, constant};
-    return call::csr_product(crow_indices, col_indices, values, x, std::move(columns), transposed,
-                             planned, constant, check);
-  }
+// Solvers update x in place, which must not spoil a gradient that has no use for it.
+bool product_saves(const Call& call, std::string_view name) {
+  if (name == "x" || name == "values")
+    return call.tensor(name == "x" ? "values" : "x").requires_grad();
+  return !name.empty();
+}
 
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const variable_list saved = context->get_saved_variables();
-    const Tensor &values = saved[2], &x = saved[3], &grad = grads[0];
-    const auto [transposed, planned, constant] =
-        context->saved_data["flags"].to<std::array<bool, 3>>();
-    variable_list out(9);
-    if (context->needs_input_grad(2))
-      out[2] = call::csr_sample(saved[0], saved[1], transposed ? x : grad, transposed ? grad : x,
-                                planned);
-    if (context->needs_input_grad(3))
-      out[3] = call::csr_product(saved[0], saved[1], values, grad,
-                                 context->saved_data["columns"].toSymInt(), !transposed, planned,
-                                 constant, false);
-    return out;
+void product_backward(Backward& b) {
+  const Tensor& grad = b.grads[0];
+  const bool transposed = b["transposed"].toBool();
+  if (b.wants("values")) {
+    const Tensor x = b.tensor("x");
+    b.add("values", call::sddmm(b.tensor("crow_indices"), b.tensor("col_indices"),
+                                transposed ? x : grad, transposed ? grad : x, b["planned"].toBool(),
+                                b["fixed"].toBool() || b["constant"].toBool()));
   }
-};
+  if (b.wants("x"))
+    b.add("x", b.with("x", grad).with("transposed", !transposed).with("check", false).run_one());
+}
 
-struct CsrSample : torch::autograd::Function<CsrSample> {
-  static Tensor forward(AutogradContext* context, const Tensor& crow_indices,
-                        const Tensor& col_indices, const Tensor& by_row, const Tensor& by_column,
-                        bool planned) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    context->save_for_backward({crow_indices, col_indices, by_row, by_column});
-    context->saved_data["planned"] = planned;
-    return call::csr_sample(crow_indices, col_indices, by_row, by_column, planned);
-  }
+void product_forward(Forward& f) {
+  const Call unchecked = f.with("check", false);
+  if (f.tangent("x").defined()) f.add(unchecked.with("x", f.tangent("x")).run_one());
+  if (f.tangent("values").defined())
+    f.add(unchecked.with("values", f.tangent("values")).with("constant", false).run_one());
+}
 
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const variable_list saved = context->get_saved_variables();
-    const auto product = [&](const Tensor& x, bool transposed) {
-      return call::csr_product(saved[0], saved[1], grads[0], x, saved[3].sym_size(0), transposed,
-                               context->saved_data["planned"].toBool(), false, false);
-    };
-    variable_list out(5);
-    if (context->needs_input_grad(2)) out[2] = product(saved[3], false);
-    if (context->needs_input_grad(3)) out[3] = product(saved[2], true);
-    return out;
-  }
-};
+void sddmm_backward(Backward& b) {
+  const auto product = [&](const char* other, bool transposed) {
+    return call::product({b.tensor("crow_indices"), b.tensor("col_indices"), b.grads[0],
+                          b.tensor(other), b.shape("by_column").sizes[0], transposed,
+                          b["planned"].toBool(), false, false, b["fixed"].toBool()});
+  };
+  if (b.wants("by_row")) b.add("by_row", product("by_column", false));
+  if (b.wants("by_column")) b.add("by_column", product("by_row", true));
+}
 
 // Like torch's own functions with out=, it refuses to be part of a graph, and counts as a change to
 // y.
-void product_into_autograd(const Tensor& y, const Tensor& crow_indices, const Tensor& col_indices,
-                           const Tensor& values, const Tensor& x, c10::SymInt columns,
-                           bool transposed, bool constant, double alpha, double beta) {
-  for (const Tensor* tensor : {&y, &values, &x}) {
+void product_into_autograd(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Call call = Call::pop(op, *stack);
+  for (const char* name : {"y", "values", "x"}) {
+    const Tensor tensor = call.tensor(name);
     TORCH_CHECK(
-        !(at::GradMode::is_enabled() && tensor->requires_grad()) && !tensor->_fw_grad(0).defined(),
+        !(at::GradMode::is_enabled() && tensor.requires_grad()) && !tensor._fw_grad(0).defined(),
         "the derivative of matmul_into is not implemented, but y, x or the values need one. Use A "
         "@ x, or torch.no_grad()");
   }
-  static const auto op = find_op<decltype(product_into_autograd)>("torch_ops::_csr_product_into");
-  torch::autograd::impl::bump_version(y);
+  torch::autograd::impl::bump_version(call.tensor("y"));
   const at::AutoDispatchBelowADInplaceOrView below;
-  op.call(y, crow_indices, col_indices, values, x, std::move(columns), transposed, constant, alpha,
-          beta);
+  call.run();
 }
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(torch_ops, Autograd, library) {
-  impl_autograd<CsrProduct>(library, "_csr_product");
-  impl_autograd<CsrSample>(library, "_csr_sample");
-  library.impl("_csr_product_into", &product_into_autograd);
+TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
+  impl_autograd(library, "_csr_product", {product_saves, product_backward, product_forward});
+  impl_autograd(library, "_csr_sample", {nullptr, sddmm_backward, linear_forward});
+  impl_autograd(library, "_csr_plan", {});
+  library.impl(
+      "_csr_product_into",
+      torch::dispatch(c10::DispatchKey::Autograd,
+                      torch::CppFunction::makeFromBoxedFunction<&product_into_autograd>()));
 }
 
 }  // namespace torch_ops::csr_spmv

@@ -1,9 +1,10 @@
-// Products of a CSR matrix with dense ones. Every kernel reads the values in CSR order: a plan
-// re-encodes only the structure, so new values need no new plan.
+// Products of a CSR matrix with dense ones. Every kernel reads the values in CSR order: a Layout
+// re-encodes only the structure, so new values need no new one.
 #pragma once
 
 #include "common/context.h"
 #include "common/lists.h"
+#include "csr_spmv/plan.h"
 
 namespace torch_ops::csr_spmv {
 
@@ -30,7 +31,8 @@ struct Product {
   }
 };
 
-// out[entry] = the dot product of by_row[its row] and by_column[its column]. There are entries.
+// The sampled dense-dense product (SDDMM): out[entry] = the dot product of by_row[its row] and
+// by_column[its column]. There are entries.
 struct Sampling {
   DType dtype;
   Lists matrix;
@@ -89,10 +91,11 @@ struct Layout {
 Layout plan_layout(const CpuContext&, const Context& lasting, const Lists&);
 Layout plan_layout(const CudaContext&, const Context& lasting, const Lists&);
 
-// Without a plan, pass an empty Layout. Returns the faults, which are on the device.
-const Faults* multiply(const CpuContext&, const Product&, const Layout&);
-const Faults* multiply(const CudaContext&, const Product&, const Layout&);
-void sample(const CpuContext&, const Sampling&, const Layout&);
-void sample(const CudaContext&, const Sampling&, const Layout&);
+// Without encodings, pass an empty Layout. Returns the faults, which are on the device, or null
+// for Kernel::Rows.
+const Faults* multiply(const CpuContext&, const Product&, const Layout&, const Plan&);
+const Faults* multiply(const CudaContext&, const Product&, const Layout&, const Plan&);
+void sddmm(const CpuContext&, const Sampling&, const Layout&);
+void sddmm(const CudaContext&, const Sampling&, const Layout&);
 
 }  // namespace torch_ops::csr_spmv

@@ -5,20 +5,10 @@
 
 #include "common/checks.h"
 #include "common/registration.h"
-#include "csr_spmv/plan.h"
+#include "csr_spmv/structure.h"
 
 namespace torch_ops::csr_spmv {
 namespace {
-
-struct Matrix {
-  const Tensor& crow_indices;
-  const Tensor& col_indices;
-  const Tensor& values;
-  c10::SymInt columns;
-  bool transposed;
-  bool planned;
-  bool constant;
-};
 
 // Returns the number of rows.
 c10::SymInt check_structure(const Tensor& crow_indices, const Tensor& col_indices,
@@ -56,7 +46,8 @@ void check_dense(Arg dense, const c10::SymInt& length, Arg like) {
 }
 
 // Returns the length of the product.
-c10::SymInt check_product(const Matrix& a, const Tensor& x) {
+c10::SymInt check_product(const CsrProduct& a) {
+  const Tensor& x = a.x;
   const c10::SymInt rows = check_matrix(a.crow_indices, a.col_indices, a.values, a.columns);
   check_dense({"x", x}, a.transposed ? rows : a.columns, {"x", x});
   check_dtype({"x", x}, a.values.scalar_type());
@@ -69,79 +60,78 @@ int64_t width_of(const Tensor& dense) {
 }
 
 // y is contiguous, and apart from the inputs.
-void run_product(const Matrix& a, const Tensor& x, const Tensor& y, double alpha, double beta,
-                 bool check) {
-  Launcher launcher(x.device());
+void run_product(const CsrProduct& a, const Tensor& y, double alpha, double beta) {
+  Launcher launcher(y.device());
   const Structure given{a.crow_indices.contiguous(), a.col_indices.contiguous(),
                         a.columns.expect_int()};
-  if (check && (a.transposed || y.numel() == 0)) given.check();
+  const bool checks = a.check && !a.planned;
+  if (checks && (a.transposed || y.numel() == 0)) given.check();
   if (y.numel() == 0) return;
 
-  const auto run = [&](const Structure& structure, const Tensor& values, const Layout& layout) {
-    const Tensor dense = x.contiguous();
-    const Product product{dtype_of(x),
-                          structure.lists(),
-                          values.const_data_ptr(),
-                          dense.const_data_ptr(),
-                          y.data_ptr(),
-                          width_of(x),
-                          alpha,
-                          beta};
-    launcher([&](const auto& context) {
-      const Faults* faults = multiply(context, product, layout);
-      if (!check || !launcher.can_wait()) return;
-      // The product only says that something is wrong. A pass of its own finds the first position.
-      const Faults found = fetch(context, faults);
-      if (found.offsets != 0 || found.columns != 0) given.check();
-    });
-  };
-  const Tensor values = a.values.contiguous();
-  if (!a.transposed) {
-    const auto plan = a.planned ? find_plan(given) : nullptr;
-    run(given, values, plan ? plan->layout : Layout{});
-  } else if (const auto plan = a.planned ? find_transpose_plan(given) : nullptr) {
-    run(plan->transpose.structure,
-        a.constant ? find_reordered(plan, values) : plan->transpose.reorder(values),
-        plan->plan.layout);
-  } else {
-    const Transpose transpose(given);
-    run(transpose.structure, transpose.reorder(values), {});
+  const auto encoded = a.is_fixed() ? find_encoded(given, a.transposed) : nullptr;
+  if (a.planned && !encoded) given.check_once();
+  Structure structure = given;
+  Tensor values = a.values.contiguous();
+  if (a.transposed) {
+    const Transpose transpose = encoded ? encoded->transpose : Transpose::of(given, a.planned);
+    structure = transpose.structure;
+    values = encoded && a.constant ? find_reordered(encoded, values) : transpose.reorder(values);
   }
+
+  const Layout layout = encoded ? encoded->layout : Layout{};
+  const Tensor x = a.x.contiguous();
+  const Product product{dtype_of(x),
+                        structure.lists(),
+                        values.const_data_ptr(),
+                        x.const_data_ptr(),
+                        y.data_ptr(),
+                        width_of(x),
+                        alpha,
+                        beta};
+  const Plan plan = planned([&](const Overrides& overrides) {
+    const Lists& m = product.matrix;
+    return plan_product({m.rows, m.columns, m.entries, product.k, layout.slices.slices != nullptr,
+                         layout.panels.starts != nullptr, a.planned && !encoded},
+                        launcher.chip(), overrides);
+  });
+  launcher([&](const auto& context) {
+    const Faults* faults = multiply(context, product, layout, plan);
+    if (!y.is_cpu() && (!checks || !launcher.can_wait())) return;
+    // The product only says that something is wrong. A pass of its own finds the first position.
+    const Faults found = fetch(context, faults);
+    if ((checks || a.planned) && (found.offsets != 0 || found.columns != 0)) given.check();
+  });
 }
 
-Tensor product_op(const Tensor& crow_indices, const Tensor& col_indices, const Tensor& values,
-                  const Tensor& x, c10::SymInt columns, bool transposed, bool planned,
-                  bool constant, bool check) {
-  const Matrix a{crow_indices, col_indices, values,  std::move(columns),
-                 transposed,   planned,     constant};
-  const c10::SymInt length = check_product(a, x);
-  std::vector<c10::SymInt> shape = x.sym_sizes().vec();
+Tensors product_op(const CsrProduct& a) {
+  const c10::SymInt length = check_product(a);
+  std::vector<c10::SymInt> shape = a.x.sym_sizes().vec();
   shape[0] = length;
-  Tensor y = new_output(shape, x.options());
-  if (!y.is_meta()) run_product(a, x, y, 1, 0, check);
-  return y;
+  const Tensor y = new_output(shape, a.x.options());
+  if (!y.is_meta()) run_product(a, y, 1, 0);
+  return {y};
 }
 
 void product_into_op(const Tensor& y, const Tensor& crow_indices, const Tensor& col_indices,
                      const Tensor& values, const Tensor& x, c10::SymInt columns, bool transposed,
-                     bool constant, double alpha, double beta) {
-  const Matrix a{crow_indices, col_indices, values, std::move(columns), transposed, true, constant};
-  check_dense({"y", y}, check_product(a, x), {"x", x});
+                     bool constant, double alpha, double beta, bool fixed) {
+  const CsrProduct a{crow_indices, col_indices, values,   x,     std::move(columns),
+                     transposed,   true,        constant, false, fixed};
+  check_dense({"y", y}, check_product(a), {"x", x});
   if (y.is_meta()) return;
   at::assert_no_internal_overlap(y);
   const auto is_apart = [&](const Tensor& input) {
     return at::get_overlap_status(y, input) == at::MemOverlapStatus::No || !y.is_alias_of(input);
   };
-  if (y.is_contiguous() && is_apart(x) && is_apart(values))
-    return run_product(a, x, y, alpha, beta, false);
+  if (y.is_contiguous() && is_apart(x) && is_apart(values)) return run_product(a, y, alpha, beta);
   const Tensor apart =
       beta == 0 ? at::empty(y.sizes(), y.options()) : y.clone(at::MemoryFormat::Contiguous);
-  run_product(a, x, apart, alpha, beta, false);
+  run_product(a, apart, alpha, beta);
   y.copy_(apart);
 }
 
-Tensor sample_op(const Tensor& crow_indices, const Tensor& col_indices, const Tensor& by_row,
-                 const Tensor& by_column, bool planned) {
+Tensor sddmm_op(const Tensor& crow_indices, const Tensor& col_indices, const Tensor& by_row,
+                const Tensor& by_column, bool planned, bool fixed) {
   check_rank({"by_column", by_column});
   check_dtype({"by_column", by_column}, kFloatTypes);
   const c10::SymInt rows =
@@ -152,55 +142,59 @@ Tensor sample_op(const Tensor& crow_indices, const Tensor& col_indices, const Te
 
   Launcher launcher(out.device());
   const Structure structure{crow_indices.contiguous(), col_indices.contiguous(), by_column.size(0)};
-  const auto plan = planned ? find_plan(structure) : nullptr;
+  const auto encoded = planned && fixed ? find_encoded(structure, false) : nullptr;
   const Tensor left = by_row.contiguous();
   const Tensor right = by_column.contiguous();
   const Sampling sampling{dtype_of(out),          structure.lists(), left.const_data_ptr(),
                           right.const_data_ptr(), out.data_ptr(),    width_of(left)};
-  launcher([&](const auto& context) { sample(context, sampling, plan ? plan->layout : Layout{}); });
+  launcher(
+      [&](const auto& context) { sddmm(context, sampling, encoded ? encoded->layout : Layout{}); });
   return out;
 }
 
 void plan_op(const Tensor& crow_indices, const Tensor& col_indices, const Tensor& values,
-             c10::SymInt columns) {
+             c10::SymInt columns, bool fixed) {
   check_matrix(crow_indices, col_indices, values, columns);
-  if (!values.is_meta())
-    find_plan({crow_indices.contiguous(), col_indices.contiguous(), columns.expect_int()});
+  if (values.is_meta()) return;
+  const Structure structure{crow_indices.contiguous(), col_indices.contiguous(),
+                            columns.expect_int()};
+  fixed ? static_cast<void>(find_encoded(structure, false)) : structure.check();
 }
 
+// Integer values meet x in at least float32, which holds all that 16 bits would round or overflow.
 Tensor csr_spmv(const Tensor& crow_indices, const Tensor& col_indices, const Tensor& values,
                 const Tensor& x, bool check) {
   check_rank({"x", x});
-  return call::csr_product(crow_indices, col_indices, values, x, x.sym_size(0), false, false, false,
-                           check);
+  const bool widens = c10::isIntegralType(values.scalar_type(), true) && x.is_floating_point();
+  const Tensor real = widens ? to_float32(x) : x;
+  const Tensor y = call::product({as_index(crow_indices), as_index(col_indices),
+                                  widens ? values.to(real.scalar_type()) : values, real,
+                                  x.sym_size(0), false, false, false, check});
+  return widens ? y.to(x.scalar_type()) : y;
 }
 
 // Narrowing the values would take longer than the product, so mixed types meet in the wider one.
-Tensor product_autocast(const Tensor& crow_indices, const Tensor& col_indices, const Tensor& values,
-                        const Tensor& x, c10::SymInt columns, bool transposed, bool planned,
-                        bool constant, bool check) {
+Tensors product_autocast(const CsrProduct& given) {
   const NoAutocast no_autocast;
-  const bool mixed = values.is_floating_point() && x.is_floating_point();
-  const at::ScalarType type = c10::promoteTypes(values.scalar_type(), x.scalar_type());
-  return call::csr_product(crow_indices, col_indices, mixed ? values.to(type) : values,
-                           mixed ? x.to(type) : x, std::move(columns), transposed, planned,
-                           constant, check);
+  CsrProduct p = given;
+  if (p.values.is_floating_point() && p.x.is_floating_point()) {
+    const at::ScalarType type = c10::promoteTypes(p.values.scalar_type(), p.x.scalar_type());
+    p.values = p.values.to(type), p.x = p.x.to(type);
+  }
+  return {call::product(std::move(p))};
 }
 
 }  // namespace
 
-Tensor call::csr_product(const Tensor& crow_indices, const Tensor& col_indices,
-                         const Tensor& values, const Tensor& x, c10::SymInt columns,
-                         bool transposed, bool planned, bool constant, bool check) {
-  static const auto op = find_op<decltype(csr_product)>("torch_ops::_csr_product");
-  return op.call(crow_indices, col_indices, values, x, std::move(columns), transposed, planned,
-                 constant, check);
+Tensor call::product(CsrProduct p) {
+  static const auto op = find_boxed_op("torch_ops::_csr_product");
+  return boxed(op, std::move(p)).run_one();
 }
 
-Tensor call::csr_sample(const Tensor& crow_indices, const Tensor& col_indices, const Tensor& by_row,
-                        const Tensor& by_column, bool planned) {
-  static const auto op = find_op<decltype(csr_sample)>("torch_ops::_csr_sample");
-  return op.call(crow_indices, col_indices, by_row, by_column, planned);
+Tensor call::sddmm(const Tensor& crow_indices, const Tensor& col_indices, const Tensor& by_row,
+                   const Tensor& by_column, bool planned, bool fixed) {
+  static const auto op = find_op<decltype(call::sddmm)>("torch_ops::_csr_sample");
+  return op.call(crow_indices, col_indices, by_row, by_column, planned, fixed);
 }
 
 #define STRUCTURE "Tensor crow_indices, Tensor col_indices, "
@@ -212,18 +206,20 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   define(library,
          "_csr_product(" STRUCTURE
          "Tensor values, Tensor x, SymInt columns, bool transposed, bool planned, bool constant, "
-         "bool check) -> Tensor",
-         &product_op);
-  impl_autocast(library, "_csr_product", &product_autocast);
+         "bool check, bool fixed=False) -> Tensor",
+         Boxed<CsrProduct, product_op>{});
+  impl_autocast(library, "_csr_product", Boxed<CsrProduct, product_autocast>{});
   define(library,
          "_csr_product_into(Tensor(a!) y, " STRUCTURE
          "Tensor values, Tensor x, SymInt columns, bool transposed, bool constant, float alpha, "
-         "float beta) -> ()",
+         "float beta, bool fixed=False) -> ()",
          &product_into_op);
   define(library,
-         "_csr_sample(" STRUCTURE "Tensor by_row, Tensor by_column, bool planned) -> Tensor",
-         &sample_op);
-  define(library, "_csr_plan(" STRUCTURE "Tensor values, SymInt columns) -> ()", &plan_op);
+         "_csr_sample(" STRUCTURE
+         "Tensor by_row, Tensor by_column, bool planned, bool fixed=False) -> Tensor",
+         &sddmm_op);
+  define(library, "_csr_plan(" STRUCTURE "Tensor values, SymInt columns, bool fixed=False) -> ()",
+         &plan_op);
 }
 
 }  // namespace torch_ops::csr_spmv

@@ -1,60 +1,26 @@
-// What is kept from one product to the next.
-//
-// It hangs on the tensors that it was made from, as their BackendMeta, and dies with them. So
-// pickles, state dicts and saved models hold plain CSR, and a copy plans again when first used.
+// Which kernel multiplies: shapes, encodings and chip in, kernel out.
 #pragma once
 
-#include <memory>
-
-#include "common/host.h"
-#include "csr_spmv/kernels.h"
+#include "common/choice.h"
 
 namespace torch_ops::csr_spmv {
 
-// A CSR structure. The tensors are contiguous.
-struct Structure {
-  Tensor crow_indices;
-  Tensor col_indices;
-  int64_t columns = 0;
+enum class Kernel { Cpu, Slabs, Slices, Panels, Rows, Tiles };
 
-  Lists lists() const { return lists_of(col_indices, crow_indices, columns); }
-
-  // Raises at the first bad position. It waits for the GPU, and so does nothing under graph
-  // capture.
-  void check() const;
+struct ProductShape {
+  int64_t rows, columns, entries, k;
+  // The encodings that the structure has. Whether one suits it depends on its contents.
+  bool has_slices, has_panels;
+  bool is_live;  // checked, but open to change, so that it can have no encoding
 };
 
-// The transposed structure, and the old position of each of its entries.
-struct Transpose {
-  Structure structure;
-  Tensor order;
-
-  explicit Transpose(const Structure& original);
-  Tensor reorder(const Tensor& values) const;
-};
-
-// A layout and its memory.
 struct Plan {
-  Layout layout;
-  std::vector<Tensor> memory;
+  Choice<Kernel> choice;
+  int lanes;  // to a row, for Kernel::Rows
 
-  explicit Plan(const Structure& checked);
+  std::string describe() const { return std::string("csr_spmv: kernel=") + choice.name; }
 };
 
-struct TransposePlan {
-  Transpose transpose;
-  Plan plan;
-
-  explicit TransposePlan(const Structure& checked)
-      : transpose(checked), plan(transpose.structure) {}
-};
-
-// These check and plan on the first call with the same, unchanged tensors. That waits for the
-// device, so under graph capture they return null instead.
-std::shared_ptr<const Plan> find_plan(const Structure& structure);
-std::shared_ptr<const TransposePlan> find_transpose_plan(const Structure& structure);
-
-// plan.transpose.reorder(values), kept with values that never change. It does not wait.
-Tensor find_reordered(const std::shared_ptr<const TransposePlan>& plan, const Tensor& values);
+Plan plan_product(const ProductShape&, const Chip&, const Overrides&);
 
 }  // namespace torch_ops::csr_spmv

@@ -15,8 +15,10 @@ struct BoxCorners {
     const int64_t first = 4 * (n + image * (boxes.batch_stride - boxes.count));
     x1 = boxes.corners[first], y1 = boxes.corners[first + 1];
     x2 = boxes.corners[first + 2], y2 = boxes.corners[first + 3];
-    inside = lesser(lesser(x1, x2), lesser(y1, y2)) >= 0 && greater(x1, x2) <= boxes.width &&
-             greater(y1, y2) <= boxes.height;
+    inside = lesser(lesser(x1, x2), lesser(y1, y2)) >= 0 &&
+             greater(x1, x2) <= boxes.width - boxes.padding &&
+             greater(y1, y2) <= boxes.height - boxes.padding;
+    if (inside) x1 += boxes.padding, y1 += boxes.padding, x2 += boxes.padding, y2 += boxes.padding;
   }
 
   // The entry of the table, which is inclusive. Only a corner that counts has one.

@@ -3,6 +3,7 @@
 
 #include "common/context.h"
 #include "common/lists.h"
+#include "integral_image/plan.h"
 
 namespace torch_ops::integral_image {
 
@@ -49,7 +50,8 @@ struct Boxes {
   Indices corners;       // [batch, count, 4], or [count, 4] with a batch stride of 0
   int64_t batch_stride;  // in boxes
   int64_t batch, count;
-  int64_t height, width;
+  int64_t height, width;  // of the table
+  int64_t padding;        // 1 if it has a row and a column in front of the image's
 };
 
 // A box that leaves the image is reported, and its sum poisoned.
@@ -80,8 +82,8 @@ struct WindowParams {
   bool mean;  // whether to divide by the number of those rows
 };
 
-void build_table(const CpuContext&, const TableParams&);
-void build_table(const CudaContext&, const TableParams&);
+void build_table(const CpuContext&, const TableParams&, const TablePlan&);
+void build_table(const CudaContext&, const TableParams&, const TablePlan&);
 void sum_boxes(const CpuContext&, const BoxSumParams&);
 void sum_boxes(const CudaContext&, const BoxSumParams&);
 void box_terms(const CpuContext&, const BoxTermParams&);

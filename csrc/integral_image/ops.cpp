@@ -35,7 +35,7 @@ at::ScalarType check_table_type(const Tensor& image, std::optional<at::ScalarTyp
     const int64_t limit = safe_pixels(largest_pixel(image.scalar_type()), squared);
     TORCH_CHECK(pixels <= limit, "image must have at most ", limit,
                 " pixels, or its int64 table could overflow, got ", pixels,
-                ". Pass dtype=torch.float64");
+                ". Pass dtype=torch.float64 for rounded sums");
   }
   return type;
 }
@@ -44,8 +44,9 @@ at::ScalarType check_table_type(const Tensor& image, std::optional<at::ScalarTyp
 Tensor prepared(const Tensor& image, at::ScalarType table_type) {
   Tensor batch = as_batch(image);
   if (!c10::isFloatingType(table_type)) {
-    if (batch.scalar_type() == at::kLong) batch = batch.to(table_type);
-  } else if (!batch.is_floating_point() && dtype_of(batch) != DType::UInt8) {
+    if (batch.element_size() == 8 || batch.scalar_type() == at::kUInt32)
+      batch = batch.to(table_type);
+  } else if (!batch.is_floating_point() && !has_unsigned_bytes(batch)) {
     batch = batch.to(batch.element_size() <= 2 ? at::kFloat : at::kDouble);
   }
   return batch.stride(2) == 1 || batch.size(2) == 1 ? batch : batch.contiguous();
@@ -61,14 +62,19 @@ Tensor new_table(const Tensor& image, at::ScalarType type, bool pad, bool square
   Launcher launcher(image.device());
   const Tensor pixels = prepared(image, type);
   const Tensor entries = pad ? as_batch(table).slice(1, 1).slice(2, 1) : as_batch(table);
+  const TablePlan plan = planned([&](const Overrides& overrides) {
+    const bool small_terms = has_unsigned_bytes(pixels) && !squared && !table.is_floating_point();
+    return plan_table({pixels.size(0), pixels.size(1), pixels.size(2),
+                       static_cast<int>(table.element_size()), small_terms},
+                      launcher.chip(), overrides);
+  });
   launcher([&](const auto& context) {
-    build_table(context, {readable(pixels), writable(entries), pad, squared});
+    build_table(context, {readable(pixels), writable(entries), pad, squared}, plan);
   });
   return table;
 }
 
-// Whether the sums of a 32- or 64-bit image fit depends on its values. A bound settles most images;
-// otherwise an entry that wrapped shows by lying 2^64 or more from its float64 twin.
+// Whether the sums of a 32- or 64-bit image fit depends on its values. A bound settles most images.
 void refuse_overflow(const Tensor& image, Tensor& table, bool pad, bool squared) {
   const int64_t pixels = image.size(-2) * image.size(-1);
   if (pixels <= safe_pixels(largest_pixel(image.scalar_type()), squared)) return;
@@ -78,13 +84,14 @@ void refuse_overflow(const Tensor& image, Tensor& table, bool pad, bool squared)
       const auto value = pixel.item<int64_t>();
       return value < 0 ? -static_cast<uint64_t>(value) : static_cast<uint64_t>(value);
     };
-    const auto [least, most] = at::aminmax(image);
-    if (pixels <= safe_pixels(std::max(magnitude(least), magnitude(most)), squared)) return;
+    const auto [least, most] = at::aminmax(saturated_long(image));
+    // One more covers a uint64 pixel that was saturated.
+    if (pixels <= safe_pixels(std::max(magnitude(least), magnitude(most)) + 1, squared)) return;
   }
-  const Tensor wrapped = new_table(image, at::kDouble, pad, squared).sub_(table).abs_().gt(0x1p63);
+  const Tensor wrapped = wrapped_sums(table, new_table(image, at::kDouble, pad, squared));
   TORCH_CHECK(!can_wait || !wrapped.any().item<bool>(),
               "the sums of image must fit in int64, but they overflow it. Pass "
-              "dtype=torch.float64, or dtype=torch.int64 to let them wrap");
+              "dtype=torch.float64 for rounded sums");
   table.masked_fill_(wrapped, poison<int64_t>());
 }
 
@@ -109,8 +116,9 @@ Images<Pointer> images_of(const Tensor& batch, Pointer data) {
 void check_image(const Tensor& image) {
   TORCH_CHECK(image.dim() >= 2, "image must have shape [..., H, W], got invalid shape ",
               image.sym_sizes());
-  check_dtype({"image", image}, {at::kBool, at::kByte, at::kUInt16, at::kChar, at::kShort, at::kInt,
-                                 at::kLong, at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+  check_dtype({"image", image},
+              {at::kBool, at::kByte, at::kUInt16, at::kChar, at::kShort, at::kInt, at::kUInt32,
+               at::kLong, at::kUInt64, at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
 }
 
 Tensor as_batch(const Tensor& images) {

@@ -13,6 +13,10 @@ inline constexpr std::array kTableTypes = {at::kInt, at::kLong, at::kFloat, at::
 // An image has at least two axes, and a type that the family takes.
 void check_image(const Tensor& image);
 
+inline bool has_unsigned_bytes(const Tensor& image) {
+  return image.scalar_type() == at::kByte || image.scalar_type() == at::kBool;
+}
+
 // [..., H, W] as [batch, H, W]; a view where the strides allow.
 Tensor as_batch(const Tensor& images);
 
@@ -26,8 +30,9 @@ Tensor integral_image(const Tensor& image, std::optional<at::ScalarType> dtype, 
                       bool squared);
 
 // box_scatter is the adjoint of box_sum.
-Tensor box_sum(const Tensor& table, const Tensor& boxes, bool check);
-Tensor box_scatter(const Tensor& sums, const Tensor& boxes, c10::SymInt height, c10::SymInt width);
+Tensor box_sum(const Tensor& table, const Tensor& boxes, bool check, bool padded);
+Tensor box_scatter(const Tensor& sums, const Tensor& boxes, c10::SymInt height, c10::SymInt width,
+                   bool padded);
 
 // Sums or means over a window that reaches so many pixels up, down, left and right.
 Tensor window_sum(const Tensor& image, c10::IntArrayRef reach, bool mean);

@@ -26,9 +26,9 @@ Tensor window_sum_op(const Tensor& image, c10::IntArrayRef reach, bool mean) {
   // See WindowParams for what each device takes.
   Launcher launcher(image.device());
   const at::TensorOptions wide = image.options().dtype(accumulation_type(type));
-  const Tensor in = as_batch(image.is_cpu()                    ? image.to(wide).contiguous()
-                             : dtype_of(image) == DType::UInt8 ? image
-                                                               : image.to(type));
+  const Tensor in = as_batch(image.is_cpu()              ? image.to(wide).contiguous()
+                             : has_unsigned_bytes(image) ? image
+                                                         : image.to(type));
   const Tensor between = new_output({in.size(0), in.size(2), in.size(1)}, wide);
   const Tensor out = new_output(image.sym_sizes(), image.is_cpu() ? wide : wide.dtype(type));
   launcher([&](const auto& context) {

@@ -1,8 +1,8 @@
-// The gradient of the distances. It is made of differentiable calls, and so holds to any order.
+// The derivatives of the distances. The radius picks the edges, but moves no distance.
+#include "common/autograd.h"
+
 #include <ATen/ops/zeros_like.h>
 
-#include "common/autograd.h"
-#include "neighbors/ops.h"
 #include "neighbors/space.h"
 #include "segments/ops.h"
 
@@ -19,65 +19,49 @@ Tensor distance_slope(const Tensor& displacement, std::string_view metric) {
   return displacement.sign() * largest / largest.sum(1, true);
 }
 
-struct Search : torch::autograd::Function<Search> {
-  static variable_list forward(AutogradContext* context, const Tensor& points,
-                               const Tensor& queries, const OptionalTensor& radius, int64_t k,
-                               std::string_view metric, bool ignore_query_point,
-                               const OptionalTensor& points_row_splits,
-                               const OptionalTensor& queries_row_splits,
-                               const OptionalTensor& period) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    auto [distance, index, row_splits] =
-        call::search(points, queries, radius, k, metric, ignore_query_point, points_row_splits,
-                     queries_row_splits, period);
-    context->save_for_backward(
-        {points, queries, index, row_splits, radius.value_or(Tensor()), period.value_or(Tensor())});
-    context->saved_data["metric"] = std::string(metric);
-    context->saved_data["last"] = 2 + (radius ? 1 : 0) + (points_row_splits ? 2 : 0);
-    context->mark_non_differentiable({index, row_splits});
-    context->set_materialize_grads(false);
-    return {distance, index, row_splits};
-  }
+struct Slopes {
+  Tensor by_displacement;
+  Tensor crossed;  // undefined without a period
 
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    variable_list out(9);
-    if (!grads[0].defined()) return out;
-    const variable_list saved = context->get_saved_variables();
-    const Tensor &points = saved[0], &queries = saved[1], &index = saved[2], &row_splits = saved[3];
-    const Tensor& period = saved[5];
-    Tensor displacement = segments::call::gather(points, index) -
-                          segments::call::segment_expand(queries, row_splits, index.sym_size(0));
-    const Tensor crossed = period.defined() ? periods_crossed(displacement, period) : Tensor();
-    if (period.defined())
+  Slopes(const Call& search, const Tensor& index, const Tensor& row_splits) {
+    Tensor displacement =
+        displacements(search.tensor("points"), search.tensor("queries"), index, row_splits);
+    if (const Tensor period = search.tensor("period"); period.defined()) {
+      crossed = periods_crossed(displacement, period);
       displacement = displacement - crossed * period.masked_fill(period.isinf(), 0);
-    const Tensor pull = grads[0].unsqueeze(1) *
-                        distance_slope(displacement, context->saved_data["metric"].toStringView());
-    if (context->needs_input_grad(0))
-      out[0] = segments::call::scatter_sum(pull, index, points.sym_size(0));
-    if (context->needs_input_grad(1)) out[1] = -segments::call::segment_sum(pull, row_splits);
-    // The radius picks the edges but moves no distance.
-    if (saved[4].defined() && context->needs_input_grad(2)) out[2] = at::zeros_like(saved[4]);
-    // Absent inputs have no number in needs_input_grad, and the period is the last.
-    if (period.defined() && context->needs_input_grad(context->saved_data["last"].toInt()))
-      out[8] = -(crossed * pull).sum(0);
-    return out;
+    }
+    by_displacement = distance_slope(displacement, search["metric"].toStringView());
   }
 };
 
-ThreeTensors search_autograd(const Tensor& points, const Tensor& queries,
-                             const OptionalTensor& radius, int64_t k, std::string_view metric,
-                             bool ignore_query_point, const OptionalTensor& points_row_splits,
-                             const OptionalTensor& queries_row_splits,
-                             const OptionalTensor& period) {
-  const variable_list out = Search::apply(points, queries, radius, k, metric, ignore_query_point,
-                                          points_row_splits, queries_row_splits, period);
-  return {out[0], out[1], out[2]};
+void search_backward(Backward& b) {
+  const Tensor &index = b.results[1], &row_splits = b.results[2];
+  const Slopes slopes(b, index, row_splits);
+  const Tensor pull = b.grads[0].unsqueeze(1) * slopes.by_displacement;
+  if (b.wants("points"))
+    b.add("points", segments::call::scatter_sum(pull, index, b.shape("points").sizes[0]));
+  if (b.wants("queries")) b.add("queries", -segments::call::segment_sum(pull, row_splits));
+  if (b.wants("radius")) b.add("radius", at::zeros_like(b.tensor("radius")));
+  if (b.wants("period")) b.add("period", -(slopes.crossed * pull).sum(0));
+}
+
+void search_forward(Forward& f) {
+  const Tensor &index = f.results[1], &row_splits = f.results[2];
+  const Slopes slopes(f, index, row_splits);
+  Tensor motion =
+      displacements(f.tangent_or_zeros("points"), f.tangent_or_zeros("queries"), index, row_splits);
+  if (f.tangent("period").defined()) motion = motion - slopes.crossed * f.tangent("period");
+  f.add((slopes.by_displacement * motion).sum(1));
 }
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(torch_ops, Autograd, library) {
-  library.impl("_search", &search_autograd);
+TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
+  const auto saves = [](const Call&, std::string_view name) { return name != "distance"; };
+  impl_autograd(library, "_search", {saves, search_backward, search_forward});
+  for (const char* name : {"neighbors_from_lists", "invert_neighbors", "_row_splits"}) {
+    impl_autograd(library, name, {});
+  }
 }
 
 }  // namespace torch_ops::neighbors

@@ -26,7 +26,7 @@ struct SearchParams {
   const void* radii;  // [queries], or [1] with a stride of 0
   int64_t radii_stride;
   const void* period;  // [3] or null; 0 or infinity for an open axis
-  int64_t* faults;     // [4]: the first bad point, query, radius and period
+  int64_t* faults;     // [5]: the first bad point, query, radius and period; an extreme coordinate
 };
 
 // See tree.h. All of it is the context's scratch memory.

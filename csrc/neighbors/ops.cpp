@@ -6,24 +6,13 @@
 
 #include "common/checks.h"
 #include "common/registration.h"
-#include "neighbors/cache.h"
 #include "neighbors/kernels.h"
+#include "neighbors/range.h"
 #include "neighbors/space.h"
+#include "segments/ops.h"
 
 namespace torch_ops::neighbors {
 namespace {
-
-struct Search {
-  Tensor points;
-  Tensor queries;
-  OptionalTensor radius;
-  int64_t k;
-  std::string_view metric;
-  bool ignore_query_point;
-  OptionalTensor points_row_splits;
-  OptionalTensor queries_row_splits;
-  OptionalTensor period;
-};
 
 Metric check_search(const Search& s) {
   const Arg points{"points", s.points};
@@ -42,7 +31,7 @@ Metric check_search(const Search& s) {
     if (s.radius->dim() == 0) {
       check_dtype(radius, {at::kFloat, at::kDouble, at::kInt, at::kLong});
     } else {
-      check_dtype(radius, s.points.scalar_type());
+      check_dtype(radius, {at::kFloat, at::kDouble});
       if (s.radius->dim() > 1 || s.radius->sym_size(0) != 1)
         check_shape(radius, {s.queries.sym_size(0)});
     }
@@ -63,7 +52,12 @@ Metric check_search(const Search& s) {
     const c10::SymInt clouds =
         check_row_splits({"points_row_splits", *s.points_row_splits}, points);
     check_row_splits({"queries_row_splits", *s.queries_row_splits}, points);
-    check_shape({"queries_row_splits", *s.queries_row_splits}, {clouds + 1});
+    const c10::SymInt splits = s.queries_row_splits->sym_size(0);
+    TORCH_CHECK(
+        splits.sym_eq(clouds + 1).expect_true(__FILE__, __LINE__),
+        "queries_row_splits must have shape [", clouds + 1, "], got invalid shape [", splits,
+        "]: the points are ", clouds, " clouds and the queries ", splits - 1,
+        ". If the last clouds of one side are empty, pass num_clouds to batch_to_row_splits");
   }
   return static_cast<Metric>(check_choice("metric", s.metric, {"L1", "L2", "Linf"}));
 }
@@ -78,7 +72,7 @@ Clouds clouds_of(const char* name, const Tensor& positions, const OptionalTensor
 // The number of edges and the faults lie side by side, so the host waits and copies once.
 struct Status {
   int64_t edges;
-  std::array<int64_t, 4> faults;
+  std::array<int64_t, 5> faults;
 };
 
 // Raises on bad input, and returns the number of edges.
@@ -166,14 +160,20 @@ ThreeTensors run_search(const Search& s, Metric metric) {
 
   Tensor index;
   Tensor distance;
+  bool is_extreme = false;
+  bool needs_float64 = false;
   launcher([&](const auto& context) {
     const Tree tree = build_tree(context, params);
     count_neighbors(context, counting_params(params), tree, splits);
     sum_counts(context, splits, rows);
-    const int64_t edges =
-        launcher.can_wait()
-            ? checked_edges(s, fetch(context, reinterpret_cast<const Status*>(splits + rows)))
-            : params.k * params.queries.size;
+    int64_t edges = params.k * params.queries.size;
+    if (launcher.can_wait()) {
+      const Status status = fetch(context, reinterpret_cast<const Status*>(splits + rows));
+      edges = checked_edges(s, status);
+      is_extreme = status.faults[4] != kNoFault;
+    }
+    needs_float64 = is_extreme && s.radius && radius_leaves_range(s);
+    if (needs_float64) return;
     std::tie(index, distance) = new_edges(edges, s.points);
     const SearchResult result{splits, index.data_ptr<int32_t>(), distance.data_ptr()};
     if (s.radius) {
@@ -182,25 +182,23 @@ ThreeTensors run_search(const Search& s, Metric metric) {
       list_nearest(context, params, tree, result);
     }
   });
+  if (needs_float64) return search_in_float64(s);
   row_splits.resize_({rows + 1});
-  own_lists(index, row_splits);
-  return {distance, index, row_splits};
+  if (!launcher.can_wait()) poison_overflow(distance, index);
+  const ThreeTensors found{distance, index, row_splits};
+  return is_extreme && !s.radius ? with_true_nearest(s, found) : found;
 }
 
-ThreeTensors search_op(const Tensor& points, const Tensor& queries, const OptionalTensor& radius,
-                       int64_t k, std::string_view metric, bool ignore_query_point,
-                       const OptionalTensor& points_row_splits,
-                       const OptionalTensor& queries_row_splits, const OptionalTensor& period) {
-  Search s{
-      points, queries, radius, k, metric, ignore_query_point, points_row_splits, queries_row_splits,
-      period};
-  const Metric checked_metric = check_search(s);
-  s.points = points.contiguous();
-  s.queries = queries.is_same(points) ? s.points : queries.contiguous();
-  s.points_row_splits = contiguous(points_row_splits);
-  s.queries_row_splits = contiguous(queries_row_splits);
-  s.period = contiguous(period);
-  return run_search(s, checked_metric);
+Tensors search_op(const Search& given) {
+  const Metric metric = check_search(given);
+  Search s = given;
+  s.points = given.points.contiguous();
+  s.queries = given.queries.is_same(given.points) ? s.points : given.queries.contiguous();
+  s.points_row_splits = contiguous(given.points_row_splits);
+  s.queries_row_splits = contiguous(given.queries_row_splits);
+  s.period = contiguous(given.period);
+  const auto [distance, index, row_splits] = run_search(s, metric);
+  return {distance, index, row_splits};
 }
 
 // The size of a result depends on the data, which only a fake kernel written in Python can express.
@@ -211,9 +209,15 @@ ThreeTensors public_search(const Tensor& points, const Tensor& queries, Bound bo
                            const OptionalTensor& points_row_splits,
                            const OptionalTensor& queries_row_splits, const OptionalTensor& period) {
   const NoAutocast no_autocast;
-  Search s{
-      points, queries, {}, 0, metric, ignore_query_point, points_row_splits, queries_row_splits,
-      period};
+  Search s{points,
+           queries,
+           {},
+           0,
+           std::string(metric),
+           ignore_query_point,
+           points_row_splits,
+           queries_row_splits,
+           period};
   if constexpr (std::is_same_v<Bound, int64_t>) {
     s.k = bound;
   } else {
@@ -230,61 +234,15 @@ ThreeTensors public_search(const Tensor& points, const Tensor& queries, Bound bo
   s.queries = queries.is_same(points) ? s.points : with_three_axes(s.queries);
   s.period = full_period(period, dimensions, {"points", points}, s.points.scalar_type());
   check_search(s);
-  return call::search(s.points, s.queries, s.radius, s.k, metric, ignore_query_point,
-                      points_row_splits, queries_row_splits, s.period);
-}
-
-void check_lists(const Tensor& index, const Tensor& row_splits, const c10::SymInt& num_points) {
-  check_index({"index", index}, {"index", index});
-  check_row_splits({"row_splits", row_splits}, {"index", index});
-  check_point_count("num_points", num_points);
-}
-
-// Checked copies of a user's lists, which later changes to the originals cannot reach.
-std::tuple<Tensor, Tensor> neighbors_from_lists_op(const Tensor& index, const Tensor& row_splits,
-                                                   c10::SymInt num_points) {
-  check_lists(index, row_splits, num_points);
-  const Tensor own_index = at::empty_symint(index.sym_sizes(), index.options().dtype(at::kInt));
-  const Tensor own_splits =
-      at::empty_symint(row_splits.sym_sizes(), index.options().dtype(at::kLong));
-  if (index.is_meta()) return {own_index, own_splits};
-
-  segments::check_lists_data(index.contiguous(), row_splits.contiguous(), num_points.expect_int());
-  // Under graph capture nothing was checked, and a bad index must not wrap into range.
-  own_index.copy_(index.scalar_type() == at::kLong ? index.clamp(-1, kMaxPoints) : index);
-  own_splits.copy_(row_splits);
-  own_lists(own_index, own_splits);
-  return {own_index, own_splits};
-}
-
-// Returns the index and row splits of the reversed edges, and the old position of each.
-ThreeTensors invert_neighbors_op(const Tensor& index, const Tensor& row_splits,
-                                 c10::SymInt num_points, bool check) {
-  check_lists(index, row_splits, num_points);
-  if (index.is_meta()) {
-    const auto options = index.options().dtype(at::kLong);
-    return {at::empty_symint(index.sym_sizes(), options.dtype(at::kInt)),
-            at::empty_symint({num_points + 1}, options),
-            at::empty_symint(index.sym_sizes(), options)};
-  }
-  const Tensor columns = index.contiguous();
-  const Tensor splits = row_splits.contiguous();
-  if (check) segments::check_lists_data(columns, splits, num_points.expect_int());
-  const segments::InvertedLists inverse =
-      segments::invert_lists(columns, splits, num_points.expect_int());
-  own_lists(inverse.index, inverse.row_splits);
-  return {inverse.index, inverse.row_splits, inverse.edges};
+  return call::search(s);
 }
 
 }  // namespace
 
-ThreeTensors call::search(const Tensor& points, const Tensor& queries, const OptionalTensor& radius,
-                          int64_t k, std::string_view metric, bool ignore_query_point,
-                          const OptionalTensor& points_row_splits,
-                          const OptionalTensor& queries_row_splits, const OptionalTensor& period) {
-  static const auto op = find_op<decltype(search)>("torch_ops::_search");
-  return op.call(points, queries, radius, k, metric, ignore_query_point, points_row_splits,
-                 queries_row_splits, period);
+ThreeTensors call::search(const Search& s) {
+  static const auto op = find_boxed_op("torch_ops::_search");
+  const Tensors results = boxed(op, s).run();
+  return {results[0], results[1], results[2]};
 }
 
 #define SEARCH_OPTIONS_AND_RESULT                                                             \
@@ -306,17 +264,8 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   declare(
       library,
       "_search(Tensor points, Tensor queries, Tensor? radius, int k, " SEARCH_OPTIONS_AND_RESULT);
-  library.impl("_search", torch::dispatch(c10::DispatchKey::CPU, &search_op));
-  library.impl("_search", torch::dispatch(c10::DispatchKey::CUDA, &search_op));
-
-  define(library,
-         "neighbors_from_lists(Tensor index, Tensor row_splits, SymInt num_points) -> (Tensor "
-         "index, Tensor row_splits)",
-         &neighbors_from_lists_op);
-  define(library,
-         "invert_neighbors(Tensor index, Tensor row_splits, SymInt num_points, bool check=True) "
-         "-> (Tensor index, Tensor row_splits, Tensor edges)",
-         &invert_neighbors_op);
+  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA})
+    impl_for(library, "_search", key, Boxed<Search, search_op>{});
 }
 
 }  // namespace torch_ops::neighbors

@@ -1,6 +1,9 @@
 #include "neighbors/space.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/constant_pad_nd.h>
+
+#include "segments/ops.h"
 
 namespace torch_ops::neighbors {
 
@@ -25,6 +28,12 @@ OptionalTensor full_period(const OptionalTensor& period, int dimensions, Arg lik
   if (period->dim() > 1 || period->sym_numel() != 1) check_shape(arg, {dimensions});
   if (!is_number(*period)) check_device(arg, like);
   return with_three_axes(period->to(like.tensor.device(), type).expand({dimensions}));
+}
+
+Tensor displacements(const Tensor& points, const Tensor& queries, const Tensor& index,
+                     const Tensor& row_splits) {
+  return segments::call::gather(points, index) -
+         segments::call::segment_expand(queries, row_splits, index.sym_size(0));
 }
 
 Tensor periods_crossed(const Tensor& displacement, const Tensor& period) {

@@ -17,6 +17,10 @@ Tensor with_three_axes(const Tensor& tensor, double value = 0);
 OptionalTensor full_period(const OptionalTensor& period, int dimensions, Arg like,
                            at::ScalarType type);
 
+// Each edge's point minus its query, [E, 3], with no regard to a period.
+Tensor displacements(const Tensor& points, const Tensor& queries, const Tensor& index,
+                     const Tensor& row_splits);
+
 // How many periods to take from displacements [E, 3] to reach the nearest image. It has no
 // gradient.
 Tensor periods_crossed(const Tensor& displacement, const Tensor& period);

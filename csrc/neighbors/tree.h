@@ -145,12 +145,22 @@ TORCH_OPS_HD T period_of(const void* period, int axis) {
   return length > 0 ? length : Box<T>::kFar;
 }
 
+// Whether a coordinate is so large that a squared distance could overflow, or so small that its
+// difference from another could underflow when squared.
+template <class T>
+TORCH_OPS_HD bool is_extreme(T x) {
+  constexpr T kLargest = sizeof(T) == 4 ? 0x1p61 : 0x1p509;
+  constexpr T kLeast = sizeof(T) == 4 ? 0x1p-39 : 0x1p-458;
+  return std::fabs(x) > kLargest || (x != 0 && std::fabs(x) < kLeast);
+}
+
 // Turns row i of a position array into a Point within half a period of the origin, and checks it.
 template <class T>
 struct LoadPoints {
   Clouds from;
   Point<T>* out;
   int64_t* fault;
+  int64_t* extreme;
   const void* period;
 
   TORCH_OPS_HD void operator()(int64_t i) const { out[i] = read(i); }
@@ -164,6 +174,7 @@ struct LoadPoints {
         x = std::remainder(x, length);  // exact
         if (x == length / 2) x = -x;
       }
+      if (is_extreme(x)) report_fault(extreme, 0);
       if (std::isfinite(x) && x != 0) point.at[a] = x;  // -0 becomes +0, for ZOrder
     }
     if (from.splits.data != nullptr) {

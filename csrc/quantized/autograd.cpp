@@ -9,8 +9,9 @@
 namespace torch_ops::quantized {
 namespace {
 
-Tensor reduced_like(const Tensor& gradient, const Tensor& input) {
-  return at::sum_to(gradient, input.sym_sizes()).to(input.options());
+// For an argument that was broadcast.
+void add_reduced(Backward& b, const char* name, const Tensor& gradient) {
+  b.add(name, at::sum_to(gradient, c10::SymIntArrayRef(b.shape(name).sizes)));
 }
 
 // The values of 8- or 4-bit rows, less their zero points.
@@ -18,8 +19,8 @@ Tensor steps_of(const Tensor& packed, int64_t bits, const OptionalTensor& zero_p
                 const c10::SymInt& group, const c10::SymInt& length, at::ScalarType type) {
   Tensor values = (bits == 4 ? unpack_int4(packed, length) : packed).to(type);
   if (!zero_point) return values;
-  return values -
-         (zero_point->dim() == 0 ? *zero_point : spread_groups(*zero_point, group, length));
+  const Tensor zero = zero_point->to(type);
+  return values - (zero.dim() == 0 ? zero : spread_groups(zero, group, length));
 }
 
 // For a scale [N, groups], from the gradient [M, N] and the real values of a, [M, K].
@@ -30,116 +31,106 @@ Tensor by_group(const Tensor& grad, const Tensor& a, const Tensor& b_steps,
                    : terms.sum(-1, true);
 }
 
-struct Product : torch::autograd::Function<Product> {
-  // Autograd finds the inputs among the arguments, so they are passed once more beside `p`.
-  template <class... Inputs>
-  static Tensor forward(AutogradContext* context, const QuantizedProduct& p,
-                        const Inputs&... /*inputs*/) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    const auto saved = [](const OptionalTensor& x) { return x.value_or(Tensor()); };
-    context->save_for_backward({saved(p.a_scale), saved(p.b_scale), saved(p.bias), p.a, p.b,
-                                saved(p.c), saved(p.a_zero_point), saved(p.b_zero_point)});
-    context->saved_data["options"] =
-        c10::ivalue::Tuple::create({p.a_bits, p.b_bits, p.length, p.group, p.dot});
-    return call::inner_products(p);
-  }
-
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const NoAutocast no_autocast;
-    const variable_list s = context->get_saved_variables();
-    const std::vector<c10::IValue> options =
-        context->saved_data["options"].toTupleRef().elements().vec();
-    const Tensor grad = to_float32(grads[0]);
-    const QuantizedProduct p{s[3],
-                             s[4],
-                             if_defined(s[5]),
-                             if_defined(s[0]),
-                             if_defined(s[1]),
-                             {},
-                             if_defined(s[6]),
-                             if_defined(s[7]),
-                             options[0].toInt(),
-                             options[1].toInt(),
-                             options[2].toSymInt(),
-                             options[3].toSymInt(),
-                             options[4].toBool(),
-                             grad.scalar_type()};
-    const auto without = [&](OptionalTensor QuantizedProduct::* scale) {
-      QuantizedProduct rest = p;
-      rest.*scale = std::nullopt;
-      return grad * call::inner_products(rest);
+void product_backward(Backward& b) {
+  const Tensor grad = to_float32(b.grads[0]);
+  auto p = unboxed<QuantizedProduct>(b);
+  p.bias = std::nullopt;
+  p.out_dtype = grad.scalar_type();
+  const auto without = [&](OptionalTensor QuantizedProduct::* scale) {
+    QuantizedProduct rest = p;
+    rest.*scale = std::nullopt;
+    return grad * call::inner_products(rest);
+  };
+  if (b.wants("a_scale")) add_reduced(b, "a_scale", without(&QuantizedProduct::a_scale));
+  if (b.wants("b_scale")) {
+    const auto steps = [&](const Tensor& x, int64_t bits, const OptionalTensor& zero_point) {
+      return steps_of(x, bits, zero_point, p.group, p.length, grad.scalar_type());
     };
-    // Absent inputs have no number in needs_input_grad. `a` comes first, so that there is one.
-    size_t number = 1;
-    const auto needs = [&](int input) {
-      return s[input].defined() && context->needs_input_grad(number++);
-    };
-    variable_list out(5);
-    if (needs(0)) out[2] = reduced_like(without(&QuantizedProduct::a_scale), s[0]);
-    if (needs(1)) {
-      const auto steps = [&](const Tensor& x, int64_t bits, const OptionalTensor& zero_point) {
-        return steps_of(x, bits, zero_point, p.group, p.length, grad.scalar_type());
-      };
-      const Tensor scaled = p.a_scale ? (grad * s[0]).to(grad.scalar_type()) : grad;
-      out[3] = reduced_like(p.group > 0 ? by_group(scaled, steps(p.a, p.a_bits, p.a_zero_point),
-                                                   steps(p.b, 4, p.b_zero_point), p.group)
-                                        : without(&QuantizedProduct::b_scale).t(),
-                            s[1]);
-    }
-    if (needs(2)) out[4] = reduced_like(grad.t(), s[2]);
-    return out;
+    const Tensor scaled = p.a_scale ? (grad * *p.a_scale).to(grad.scalar_type()) : grad;
+    add_reduced(b, "b_scale",
+                p.group > 0 ? by_group(scaled, steps(p.a, p.a_bits, p.a_zero_point),
+                                       steps(p.b, 4, p.b_zero_point), p.group)
+                            : without(&QuantizedProduct::b_scale).t());
   }
-};
-
-Tensor product_autograd(const QuantizedProduct& p) {
-  return Product::apply(p, p.a, p.a_scale, p.b_scale, p.bias);
+  if (b.wants("bias")) add_reduced(b, "bias", grad.t());
 }
 
-// The gradients of a float layer with the same weight: they pass straight through the rounding of
-// x.
-struct Linear : torch::autograd::Function<Linear> {
-  static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& weight,
-                        const Tensor& scale, const OptionalTensor& bias, int64_t bits,
-                        int64_t group) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    Tensor out = call::quantized_linear(x, weight, scale, bias, bits, group);
-    context->save_for_backward(
-        {scale.requires_grad() ? x : Tensor(), weight, scale, bias.value_or(Tensor())});
-    context->saved_data["options"] = std::tuple{bits, group, x.sym_size(1)};
-    return out;
+void product_forward(Forward& f) {
+  const Call unbiased = f.with("bias", {});
+  for (const char* name : {"a_scale", "b_scale"}) {
+    if (f.tangent(name).defined()) f.add(unbiased.with(name, f.tangent(name)).run_one());
   }
+  if (f.tangent("bias").defined()) f.add(f.tangent("bias").t());
+}
 
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const NoAutocast no_autocast;
-    const variable_list saved = context->get_saved_variables();
-    const Tensor &x = saved[0], &scale = saved[2], &bias = saved[3], &grad = grads[0];
-    const std::vector<c10::IValue> options =
-        context->saved_data["options"].toTupleRef().elements().vec();
-    const c10::SymInt group = options[1].toInt();
-    const c10::SymInt length = options[2].toSymInt();
-    const auto steps = [&] {
-      return steps_of(saved[1], options[0].toInt(), {}, group, length,
-                      accumulation_type(grad.scalar_type()));
+// The layer has the derivatives of a float one with the same weight: they pass straight through the
+// rounding of x.
+struct FloatWeight {
+  c10::SymInt group;
+  c10::SymInt length;
+  Tensor steps;  // [N, K]
+
+  FloatWeight(const Call& layer, c10::SymInt features, at::ScalarType type)
+      : group(layer["group"].toInt()),
+        length(std::move(features)),
+        steps(steps_of(layer.tensor("weight"), layer["bits"].toInt(), {}, group, length,
+                       accumulation_type(type))) {}
+
+  // x times the weight with these scales, or its transpose. The factors may have 16 bits, but not
+  // the sums.
+  Tensor times(const Tensor& x, const Tensor& scale, bool transposed) const {
+    const auto product = [&](const Tensor& scales) {
+      const Tensor weight = (steps * spread_groups(scales, group, length)).to(x.scalar_type());
+      return call::wide_mm(x, transposed ? weight.t() : weight);
     };
-    variable_list out(6);
-    if (context->needs_input_grad(0))
-      out[0] = grad.mm((steps() * spread_groups(scale, group, length)).to(grad.scalar_type()));
-    if (context->needs_input_grad(2))
-      out[2] = reduced_like(by_group(to_float32(grad), to_float32(x), steps(), group), scale);
-    if (bias.defined() && context->needs_input_grad(3))
-      out[3] = reduced_like(to_float32(grad), bias);
-    return out;
+    if (x.scalar_type() != at::kHalf || scale.sym_numel() == 0) return product(scale);
+    // Small weights would underflow in float16.
+    const Tensor largest = to_float32(scale.detach())
+                               .nan_to_num(0, 0, 0)
+                               .abs()
+                               .max()
+                               .clamp_min(std::numeric_limits<float>::min());
+    return product(scale / largest) * largest;
   }
 };
+
+bool layer_saves(const Call& call, std::string_view name) {
+  return name == "weight" || name == "scale" ||
+         (name == "x" && call.tensor("scale").requires_grad());
+}
+
+void layer_backward(Backward& b) {
+  const Tensor& grad = b.grads[0];
+  if (b.wants("bias")) add_reduced(b, "bias", to_float32(grad));
+  if (!b.wants("x") && !b.wants("scale")) return;
+  const FloatWeight weight(b, b.shape("x").sizes[1], grad.scalar_type());
+  if (b.wants("x")) b.add("x", weight.times(grad, b.tensor("scale"), false));
+  if (b.wants("scale"))
+    add_reduced(b, "scale",
+                by_group(to_float32(grad), to_float32(b.tensor("x")), weight.steps, weight.group));
+}
+
+void layer_forward(Forward& f) {
+  const Tensor x = f.tensor("x");
+  const FloatWeight weight(f, x.sym_size(1), x.scalar_type());
+  if (f.tangent("x").defined()) f.add(weight.times(f.tangent("x"), f.tensor("scale"), true));
+  if (f.tangent("scale").defined()) f.add(weight.times(x, f.tangent("scale"), true));
+  if (f.tangent("bias").defined()) f.add(f.tangent("bias"));
+}
+
+void wide_mm_backward(Backward& b) {
+  if (b.wants("a")) b.add("a", b.grads[0].mm(to_float32(b.tensor("b")).t()));
+  if (b.wants("b")) b.add("b", to_float32(b.tensor("a")).t().mm(b.grads[0]));
+}
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(torch_ops, Autograd, library) {
-  library.impl("_inner_products", &with_flat_product<product_autograd>);
-  impl_autograd<Linear>(library, "_quantized_linear");
-  // These have only integers.
-  for (const char* name : {"hamming_topk", "pack_int4"})
-    library.impl(name, torch::CppFunction::makeFallthrough());
+TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
+  impl_autograd(library, "_inner_products", {nullptr, product_backward, product_forward});
+  impl_autograd(library, "_quantized_linear", {layer_saves, layer_backward, layer_forward});
+  impl_autograd(library, "_wide_mm", {nullptr, wide_mm_backward, linear_forward});
+  for (const char* name : {"hamming_topk", "pack_int4", "_round_values"})
+    impl_autograd(library, name, {});
 }
 
 }  // namespace torch_ops::quantized

@@ -1,10 +1,10 @@
-// Casts, quantization and packing. They are made of torch's own elementwise operators, which
-// torch.compile fuses, and which give derived scales their gradients.
+// Casts and quantization. All but the rounding are made of torch's own operators, which give
+// derived scales their gradients.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/stack.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "common/checks.h"
@@ -15,32 +15,14 @@
 namespace torch_ops::quantized {
 namespace {
 
-struct Range {
-  int64_t low;
-  int64_t high;
-
-  Range(bool is_signed, int64_t bits)
-      : low(is_signed ? static_cast<int64_t>(~uint64_t{0} << (bits - 1)) : 0),
-        high(is_signed ? ~low : (int64_t{1} << bits) - 1) {}
-  explicit Range(at::ScalarType type)
-      : Range(c10::isSignedType(type), 8 * static_cast<int64_t>(c10::elementSize(type))) {}
-};
-
-constexpr std::array kIntegerTypes = {at::kChar,   at::kByte, at::kShort,
-                                      at::kUInt16, at::kInt,  at::kLong};
-
-void check_has_axis(Arg x) {
-  TORCH_CHECK(x.tensor.dim() > 0, x.name, " must have shape [..., K], got invalid shape []");
-}
-
 Tensor saturate_cast(const Tensor& x, at::ScalarType dtype) {
-  check_type("dtype", dtype, kIntegerTypes);
+  check_type("dtype", dtype, {at::kChar, at::kByte, at::kShort, at::kUInt16, at::kInt, at::kLong});
   const Range to(dtype);
   if (!x.is_floating_point()) {
     if (x.scalar_type() == at::kBool) return x.to(dtype);
     check_dtype({"x", x}, kIntegerTypes);
-    const Range from(x.scalar_type());
-    const Tensor source = x.scalar_type() == at::kUInt16 ? x.to(at::kInt) : x;
+    const Tensor source = c10::isBarebonesUnsignedType(x.scalar_type()) ? saturated_long(x) : x;
+    const Range from(source.scalar_type());
     return source.clamp(std::max(from.low, to.low), std::min(from.high, to.high)).to(dtype);
   }
   // The low end is a float, and so is the one past the high end.
@@ -69,6 +51,83 @@ Tensor by_element(Arg given, const Tensor& x, std::optional<int64_t> group_size)
                        x.sym_size(-1));
 }
 
+// See Rounding. x is [rows, length], the scale and the zero point are as per_row makes them, and
+// `group` is 0 if neither has groups.
+Tensor round_values_op(const Tensor& x, const Tensor& scale, const OptionalTensor& zero_point,
+                       at::ScalarType dtype, int64_t bits, c10::SymInt group, bool check) {
+  check_dtype({"x", x}, kFloatTypes);
+  check_shape({"x", x}, {"rows", "K"});
+  check_type("dtype", dtype, kByteTypes);
+  TORCH_CHECK(bits == 8 || bits == 4, "bits must be 8 or 4, got ", bits);
+  const c10::SymInt size = fitted_group(group, x.sym_size(1));
+  const c10::SymInt groups = group > 0 ? (x.sym_size(1) + size - 1) / size : 1;
+  check_per_row("scale", scale, kFloatTypes, x.sym_size(0), groups, {"x", x});
+  check_per_row("zero_point", zero_point, kIntegerTypes, x.sym_size(0), groups, {"x", x});
+  Tensor values = new_output(x.sym_sizes(), x.options().dtype(dtype));
+  if (values.is_meta() || values.numel() == 0) return values;
+
+  Launcher launcher(x.device());
+  const Tensor source = (is_wide(scale) ? x.to(at::kDouble) : x).contiguous();
+  std::vector<Tensor> owned;
+  const auto view = [&](const OptionalTensor& given) {
+    return !given || is_number(*given) ? PerRow{}
+                                       : per_row_view(owned.emplace_back(
+                                             given->to(accumulation_type(source.scalar_type()))));
+  };
+  const auto number = [](const OptionalTensor& given) {
+    return given && is_number(*given) ? given->item<double>() : 0;
+  };
+  const auto check_scale = [&](double value) {
+    const double rounded = source.scalar_type() == at::kDouble ? value : static_cast<float>(value);
+    TORCH_CHECK(rounded != 0 && std::isfinite(rounded),
+                "scale must be finite and not 0 in the type of x, got ", value);
+  };
+  if (check && is_number(scale)) check_scale(number(scale));
+  const Tensor fault = check && !is_number(scale) ? new_faults(1, x.device()) : Tensor();
+  const Range range(dtype == at::kChar, bits);
+  const Rounding params{dtype_of(source),
+                        source.const_data_ptr(),
+                        x.size(0),
+                        x.size(1),
+                        group > 0 ? size.expect_int() : x.size(1),
+                        view(scale),
+                        view(zero_point),
+                        number(scale),
+                        number(zero_point),
+                        static_cast<int>(range.low),
+                        static_cast<int>(range.high),
+                        dtype == at::kChar,
+                        static_cast<uint8_t*>(values.data_ptr()),
+                        fault.defined() ? fault.data_ptr<int64_t>() : nullptr};
+  launcher([&](const auto& context) { round_values(context, params); });
+  const int64_t first = fault.defined() && launcher.can_wait() ? fault.item<int64_t>() : kNoFault;
+  if (first != kNoFault)
+    check_scale(scale.expand({x.size(0), groups.expect_int()}).flatten()[first].item<double>());
+  return values;
+}
+
+// For x of any shape, with a scale and a zero point as quantize takes them.
+Tensor rounded(const Tensor& x, const Tensor& scale, const OptionalTensor& zero_point,
+               at::ScalarType dtype, int64_t bits, std::optional<int64_t> group_size, bool check) {
+  static const auto op = find_op<decltype(round_values_op)>("torch_ops::_round_values");
+  const Tensor matrix = (x.dim() == 0 ? x.unsqueeze(0) : x).unsqueeze(0).flatten(0, -2);
+  const c10::SymIntArrayRef rows = x.sym_sizes().slice(0, std::max<int64_t>(x.dim() - 1, 0));
+  c10::SymInt group = 0;
+  const auto as_matrix = [&](const char* name, const OptionalTensor& given) {
+    OptionalTensor own = per_row(name, given, rows, true);
+    if (own && own->dim() == 2 && own->sym_size(1) != 1)
+      group = check_groups(name, own->sym_size(1), matrix.sym_size(1), group_size);
+    return own;
+  };
+  // A float64 scale with no axes counts as a number does, also on the GPU.
+  const Tensor own_scale =
+      scale.dim() == 0 && !is_number(scale) ? scale.to(accumulation_type(x.scalar_type())) : scale;
+  const OptionalTensor zero_points = as_matrix("zero_point", zero_point);
+  const Tensor scales = as_matrix("scale", own_scale.detach()).value_or(Tensor());
+  return op.call(matrix.detach(), scales, zero_points, dtype, bits, group, check)
+      .view_symint(x.sym_sizes());
+}
+
 std::tuple<Tensor, Tensor, Tensor> quantize(const Tensor& x, const OptionalTensor& given_scale,
                                             const OptionalTensor& given_zero_point,
                                             at::ScalarType dtype, int64_t bits,
@@ -82,19 +141,23 @@ std::tuple<Tensor, Tensor, Tensor> quantize(const Tensor& x, const OptionalTenso
   TORCH_CHECK(group_size.value_or(1) > 0, "group_size must be positive, got ",
               group_size.value_or(1));
   const bool by_row = check_choice("per", per, {"tensor", "row"}) == 1 || group_size;
+  TORCH_CHECK(
+      given_scale || !group_size || per == "row",
+      "per must be \"row\" beside a group_size, which gives each row its own scales, got \"", per,
+      '"');
   const Range range(dtype == at::kChar, bits);
-  const Tensor real = to_float32(x);
 
   Tensor scale;
   Tensor zero_point;
   if (given_scale) {
     check_dtype({"scale", *given_scale}, kFloatTypes);
-    if (given_zero_point) check_dtype({"zero_point", *given_zero_point}, dtype);
+    if (given_zero_point) check_dtype({"zero_point", *given_zero_point}, kIntegerTypes);
     scale = given_scale->clone();
     zero_point = given_zero_point ? given_zero_point->clone()
                                   : at::zeros_like(scale, scale.options().dtype(dtype));
   } else {
     if (by_row) check_has_axis({"x", x});
+    const Tensor real = to_float32(x);
     // A 0 is added to each set, so that 0 is in its range and an empty one has a range.
     const Tensor sets = at::constant_pad_nd(
         group_size ? split_groups(real, fitted_group(*group_size, real.sym_size(-1)))
@@ -103,90 +166,45 @@ std::tuple<Tensor, Tensor, Tensor> quantize(const Tensor& x, const OptionalTenso
         {0, 1});
     const double least = real.scalar_type() == at::kDouble ? std::numeric_limits<double>::min()
                                                            : std::numeric_limits<float>::min();
+    // By a tensor, since the GPU would multiply by a number's reciprocal, and in float64, since a
+    // compiler may do so anyway.
+    const Tensor high = at::full({}, range.high, real.options().dtype(at::kDouble));
+    const auto step = [&](const Tensor& span) { return span.to(at::kDouble) / high; };
     if (dtype == at::kChar) {
-      scale = (sets.abs().amax(-1) / range.high).clamp_min(least);
+      scale = step(sets.abs().amax(-1)).to(real.scalar_type()).clamp_min(least);
       zero_point = at::zeros_like(scale, scale.options().dtype(dtype));
     } else {
       const Tensor low = sets.amin(-1);
-      scale = (sets.amax(-1) / range.high - low / range.high).clamp_min(least);
-      zero_point = saturate_cast((-low / scale).detach().round(), dtype);
+      scale = (step(sets.amax(-1)) - step(low)).to(real.scalar_type()).clamp_min(least);
+      zero_point = rounded(-low.unsqueeze(-1), scale, std::nullopt, dtype, 8, std::nullopt, false)
+                       .squeeze(-1);
     }
   }
-  Tensor steps =
-      (real.detach() / by_element({"scale", scale.detach()}, x, group_size)).round().nan_to_num(0);
-  if (given_zero_point || dtype == at::kByte)
-    steps = steps + by_element({"zero_point", zero_point}, x, group_size);
-  return {steps.clamp(range.low, range.high).to(dtype), scale, zero_point};
+  const bool has_zero_point = given_zero_point || (!given_scale && dtype == at::kByte);
+  return {rounded(x, scale, has_zero_point ? OptionalTensor(zero_point) : std::nullopt, dtype, bits,
+                  group_size, given_scale.has_value()),
+          scale, zero_point};
 }
 
 Tensor dequantize(const Tensor& values, const Tensor& scale, const OptionalTensor& zero_point,
-                  std::optional<int64_t> group_size) {
-  check_dtype({"values", values}, {at::kChar, at::kByte, at::kShort, at::kInt, at::kLong});
+                  std::optional<int64_t> group_size, std::optional<at::ScalarType> dtype) {
+  check_dtype({"values", values}, kIntegerTypes);
   check_dtype({"scale", scale}, kFloatTypes);
-  const at::ScalarType type = is_number(scale) ? at::kFloat : scale.scalar_type();
-  Tensor steps = values.to(accumulation_type(type));
+  const at::ScalarType type = dtype.value_or(is_number(scale) ? at::kFloat : scale.scalar_type());
+  check_type("dtype", type, kFloatTypes);
+  const at::ScalarType real = accumulation_type(type);
+  Tensor steps = values;
   if (zero_point) {
-    check_dtype({"zero_point", *zero_point}, values.scalar_type());
-    steps = steps - by_element({"zero_point", *zero_point}, values, group_size);
+    check_dtype({"zero_point", *zero_point}, kIntegerTypes);
+    // Wide integers would lose their difference in floats.
+    const at::ScalarType exact = values.element_size() > 2 ? at::kLong : real;
+    steps =
+        values.to(exact) - by_element({"zero_point", zero_point->to(exact)}, values, group_size);
   }
-  return (steps * by_element({"scale", scale}, values, group_size)).to(type);
-}
-
-// How far each of a byte's bits lies from its low end.
-Tensor bit_places(const Tensor& like) {
-  return at::arange(7, -1, -1, like.options().dtype(at::kByte));
-}
-
-Tensor first_elements(const Tensor& unpacked, int64_t in_a_byte,
-                      std::optional<c10::SymInt> length) {
-  Tensor flat = unpacked.flatten(-2);
-  if (!length) return flat;
-  TORCH_CHECK(*length >= 0 && (*length + in_a_byte - 1) / in_a_byte == unpacked.sym_size(-2),
-              "length must end in the last of ", unpacked.sym_size(-2), " bytes, got ", *length);
-  return flat.narrow_symint(-1, 0, *length).contiguous();
-}
-
-Tensor pack_bits(const Tensor& x) {
-  check_has_axis({"x", x});
-  return split_groups(x.gt(0).to(at::kByte), 8)
-      .bitwise_left_shift(bit_places(x))
-      .sum(-1, false, at::kByte);
-}
-
-Tensor unpack_bits(const Tensor& packed, std::optional<c10::SymInt> length) {
-  check_has_axis({"packed", packed});
-  check_dtype({"packed", packed}, at::kByte);
-  return first_elements(
-      packed.unsqueeze(-1).bitwise_right_shift(bit_places(packed)).bitwise_and(1).to(at::kBool), 8,
-      std::move(length));
-}
-
-// It reads the values to check them, so it is no composite.
-Tensor pack_int4_op(const Tensor& x) {
-  check_has_axis({"x", x});
-  check_dtype({"x", x}, {at::kChar, at::kByte, at::kShort, at::kInt, at::kLong});
-  const at::ScalarType type = x.scalar_type() == at::kByte ? at::kByte : at::kChar;
-  const Range range(type == at::kChar, 4);
-  const Tensor clamped = x.clamp(range.low, range.high);
-  if (!x.is_meta() && Launcher(x.device()).can_wait() && !clamped.equal(x)) {
-    const Tensor first = clamped.ne(x).nonzero()[0].cpu().contiguous();
-    TORCH_CHECK(false, "x must be from ", range.low, " to ", range.high, ", but x",
-                c10::IntArrayRef(first.const_data_ptr<int64_t>(), x.dim()), " is ",
-                x.masked_select(clamped.ne(x))[0].item<int64_t>());
-  }
-  const Tensor pairs = split_groups(clamped.to(type), 2);
-  return pairs.select(-1, 0).bitwise_and(15).add(pairs.select(-1, 1), 16).contiguous();
+  return (steps.to(real) * by_element({"scale", scale}, values, group_size)).to(type);
 }
 
 }  // namespace
-
-Tensor unpack_int4(const Tensor& packed, std::optional<c10::SymInt> length) {
-  check_has_axis({"packed", packed});
-  check_dtype({"packed", packed}, kByteTypes);
-  const int sign = packed.scalar_type() == at::kChar ? 8 : 0;
-  const Tensor low = packed.bitwise_and(15).bitwise_xor(sign) - sign;
-  return first_elements(at::stack({low, packed.bitwise_right_shift(4)}, -1), 2, std::move(length));
-}
 
 c10::SymInt fitted_group(const c10::SymInt& group, const c10::SymInt& length) {
   const auto size = group.maybe_as_int(), most = length.maybe_as_int();
@@ -208,9 +226,9 @@ Tensor spread_groups(const Tensor& by_group, const c10::SymInt& group, const c10
     // divided by an integer.
     const Tensor positions = at::arange(length, by_group.options().dtype(at::kDouble));
     const Tensor index = positions.add(0.5).div(group).to(at::kLong);
-    return segments::call::gather(
-               (by_group.is_floating_point() ? by_group : by_group.to(at::kFloat)).movedim(-1, 0),
-               index)
+    const bool is_narrow = !by_group.is_floating_point() && by_group.scalar_type() != at::kLong;
+    return segments::call::gather((is_narrow ? by_group.to(at::kLong) : by_group).movedim(-1, 0),
+                                  index)
         .movedim(0, -1);
   }
   std::vector<c10::SymInt> shape = by_group.sym_sizes().vec();
@@ -241,14 +259,12 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
       &quantize);
   define_composite(library,
                    "dequantize(Tensor values, Tensor scale, Tensor? zero_point=None, int? "
-                   "group_size=None) -> Tensor",
+                   "group_size=None, ScalarType? dtype=None) -> Tensor",
                    &dequantize);
-  define_composite(library, "pack_bits(Tensor x) -> Tensor", &pack_bits);
-  define_composite(library, "unpack_bits(Tensor packed, SymInt? length=None) -> Tensor",
-                   &unpack_bits);
-  define(library, "pack_int4(Tensor x) -> Tensor", &pack_int4_op);
-  define_composite(library, "unpack_int4(Tensor packed, SymInt? length=None) -> Tensor",
-                   &unpack_int4);
+  define(library,
+         "_round_values(Tensor x, Tensor scale, Tensor? zero_point, ScalarType dtype, int bits, "
+         "SymInt group, bool check) -> Tensor",
+         &round_values_op);
 }
 
 }  // namespace torch_ops::quantized

@@ -8,21 +8,6 @@
 namespace torch_ops::quantized {
 namespace {
 
-// As a matrix [rows or 1, groups or 1]. `rows` is the operand's shape without its last axis.
-OptionalTensor per_row(const char* name, const OptionalTensor& x, c10::SymIntArrayRef rows,
-                       bool may_have_groups) {
-  if (!x || is_number(*x)) return x;
-  const c10::SymIntArrayRef shape = x->sym_sizes();
-  if (x->dim() <= 1 && x->sym_numel() == 1) return x->reshape({1, 1});
-  if (shape == rows) return x->reshape({-1, 1});
-  TORCH_CHECK(shape.size() == rows.size() + 1 && shape.slice(0, rows.size()) == rows &&
-                  (may_have_groups || shape.back() == 1),
-              name, " must be one number, or have shape ", rows,
-              may_have_groups ? " with or without an axis of groups" : "", ", got invalid shape ",
-              shape);
-  return x->unsqueeze(0).flatten(0, -2);
-}
-
 // The largest magnitude of an element less its zero point.
 int64_t largest_term(const Tensor& x, int64_t bits, bool has_zero_point) {
   if (has_zero_point) return 255;
@@ -42,6 +27,8 @@ Tensor quantized_inner_product(const Tensor& a, const Tensor& b, const OptionalT
   const int64_t bits_of_a = a_bits.value_or(bits);
   for (const int64_t count : {bits, bits_of_a})
     TORCH_CHECK(count == 1 || count == 4 || count == 8, "bits must be 8, 4 or 1, got ", count);
+  if (bits == 1 && c10::isIntegralType(a.scalar_type(), false) && a.element_size() == 1)
+    check_same_codes({"b", b}, a.scalar_type());
   const c10::SymInt elements = std::move(length).value_or(a.sym_size(-1) * (8 / bits_of_a));
   TORCH_CHECK(elements >= 0, "length must be at least 0, got ", elements);
   const c10::SymIntArrayRef a_rows = a.sym_sizes().slice(0, a.dim() - 1);
@@ -91,6 +78,20 @@ Tensor quantized_inner_product(const Tensor& a, const Tensor& b, const OptionalT
 }
 
 }  // namespace
+
+OptionalTensor per_row(const char* name, const OptionalTensor& x, c10::SymIntArrayRef rows,
+                       bool may_have_groups) {
+  if (!x || is_number(*x)) return x;
+  const c10::SymIntArrayRef shape = x->sym_sizes();
+  if (x->dim() <= 1 && x->sym_numel() == 1) return x->reshape({1, 1});
+  if (shape == rows) return x->reshape({-1, 1});
+  TORCH_CHECK(shape.size() == rows.size() + 1 && shape.slice(0, rows.size()) == rows &&
+                  (may_have_groups || shape.back() == 1),
+              name, " must be one number, or have shape ", rows,
+              may_have_groups ? " with or without an axis of groups" : "", ", got invalid shape ",
+              shape);
+  return x->unsqueeze(0).flatten(0, -2);
+}
 
 TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   define_composite(

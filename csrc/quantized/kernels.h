@@ -3,6 +3,7 @@
 
 #include "common/context.h"
 #include "common/lists.h"
+#include "quantized/plan.h"
 
 namespace torch_ops::quantized {
 
@@ -97,8 +98,26 @@ struct RowQuantization {
   void* scales;  // [rows], of the type that x is computed in
 };
 
-void inner_products(const CpuContext&, const InnerProducts&);
-void inner_products(const CudaContext&, const InnerProducts&);
+// values = round(x / scale) + zero point, clamped. NaN counts as 0.
+struct Rounding {
+  DType dtype;
+  const void* x;  // [rows, length]
+  int64_t rows, length;
+  int64_t group;  // at least 1
+  // Of the type that x is computed in. Where one is absent, its number counts.
+  PerRow scales, zero_points;
+  double scale, zero_point;
+  int low, high;
+  bool is_signed;
+  uint8_t* values;
+  // Null, or the first group whose scale is 0 or not finite. Its values are their type's minimum.
+  int64_t* fault;
+};
+
+void round_values(const CpuContext&, const Rounding&);
+void round_values(const CudaContext&, const Rounding&);
+void inner_products(const CpuContext&, const InnerProducts&, const Plan&);
+void inner_products(const CudaContext&, const InnerProducts&, const Plan&);
 void nearest_codes(const CpuContext&, const NearestCodes&);
 void nearest_codes(const CudaContext&, const NearestCodes&);
 void quantize_rows(const CpuContext&, const RowQuantization&);

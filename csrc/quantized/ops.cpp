@@ -6,6 +6,7 @@
 
 #include "common/checks.h"
 #include "common/registration.h"
+#include "quantized/output.h"
 
 namespace torch_ops::quantized {
 namespace {
@@ -18,18 +19,6 @@ void check_packed(Arg x, int64_t bits, const c10::SymInt& length, Arg like) {
   check_dtype(x, kByteTypes);
   check_device(x, like);
   check_shape(x, {"rows", (length * bits + 7) / 8});
-}
-
-void check_per_row(const char* name, const OptionalTensor& x, c10::ArrayRef<at::ScalarType> types,
-                   const c10::SymInt& rows, const c10::SymInt& groups, const Tensor& like) {
-  if (!x) return;
-  check_dtype({name, *x}, types);
-  if (is_number(*x)) return;
-  check_device({name, *x}, {"a", like});
-  const auto is_one = [&](int axis) {
-    return x->dim() == 2 && x->sym_size(axis).maybe_as_int() == 1;
-  };
-  check_shape({name, *x}, {is_one(0) ? 1 : rows, is_one(1) ? 1 : groups});
 }
 
 void check_product(const QuantizedProduct& p) {
@@ -49,11 +38,11 @@ void check_product(const QuantizedProduct& p) {
   const c10::SymInt groups = grouped ? (p.length + group - 1) / group : 1;
   const c10::SymInt m = p.a.sym_size(0);
   const c10::SymInt n = p.b.sym_size(0);
-  check_per_row("a_scale", p.a_scale, kFloatTypes, m, 1, p.a);
-  check_per_row("b_scale", p.b_scale, kFloatTypes, n, groups, p.a);
-  check_per_row("bias", p.bias, kFloatTypes, n, 1, p.a);
-  check_per_row("a_zero_point", p.a_zero_point, p.a.scalar_type(), m, 1, p.a);
-  check_per_row("b_zero_point", p.b_zero_point, p.b.scalar_type(), n, groups, p.a);
+  check_per_row("a_scale", p.a_scale, kFloatTypes, m, 1, {"a", p.a});
+  check_per_row("b_scale", p.b_scale, kFloatTypes, n, groups, {"a", p.a});
+  check_per_row("bias", p.bias, kFloatTypes, n, 1, {"a", p.a});
+  check_per_row("a_zero_point", p.a_zero_point, kIntegerTypes, m, 1, {"a", p.a});
+  check_per_row("b_zero_point", p.b_zero_point, kIntegerTypes, n, groups, {"a", p.a});
   if (p.c) {
     check_dtype({"c", *p.c}, kIndexTypes);
     check_device({"c", *p.c}, {"a", p.a});
@@ -61,19 +50,41 @@ void check_product(const QuantizedProduct& p) {
   }
 }
 
+// Whether float32 could overflow or underflow between one scale and the other.
+bool is_extreme_number(const OptionalTensor& scale) {
+  const double size = scale && is_number(*scale) ? std::abs(scale->item<double>()) : 1;
+  return size != 0 && (size < 0x1p-100 || size > 0x1p80);
+}
+
+// The kernels take zero points in their operand's type. One that does not fit raises, or where the
+// host cannot wait, is noted in `is_bad`.
+OptionalTensor narrowed(const char* name, const OptionalTensor& zero_point, at::ScalarType type,
+                        Tensor& is_bad) {
+  if (!zero_point || zero_point->scalar_type() == type) return zero_point;
+  const Tensor wide = saturated_long(*zero_point);
+  Tensor narrow = wide.to(type);
+  const Tensor differs = wide.ne(narrow);
+  if (Launcher(wide.device()).can_wait()) {
+    TORCH_CHECK(!differs.any().item<bool>(), name, " must be from ",
+                type == at::kByte ? "0 to 255" : "-128 to 127", " beside these values, got ",
+                wide.masked_select(differs)[0].item<int64_t>());
+  } else {
+    is_bad = is_bad.defined() ? is_bad.logical_or(differs.any()) : differs.any();
+  }
+  return narrow;
+}
+
 void run_product(const QuantizedProduct& p, const Tensor& out) {
-  const bool wide =
-      p.out_dtype == at::kDouble || is_wide(p.a_scale) || is_wide(p.b_scale) || is_wide(p.bias);
+  const bool wide = p.out_dtype == at::kDouble || is_wide(p.a_scale) || is_wide(p.b_scale) ||
+                    is_wide(p.bias) || is_extreme_number(p.a_scale) || is_extreme_number(p.b_scale);
   std::vector<Tensor> owned;
   const auto per_row = [&](const OptionalTensor& x) -> PerRow {
     if (!x) return {};
     const auto options = out.options().dtype(!x->is_floating_point() ? x->scalar_type()
                                              : wide                  ? at::kDouble
                                                                      : at::kFloat);
-    const Tensor& own =
-        owned.emplace_back(is_number(*x) ? at::full({1, 1}, x->item(), options) : x->to(options));
-    return {own.const_data_ptr(), own.size(0) > 1 ? own.stride(0) : 0,
-            own.size(1) > 1 ? own.stride(1) : 0};
+    return per_row_view(
+        owned.emplace_back(is_number(*x) ? at::full({1, 1}, x->item(), options) : x->to(options)));
   };
   const auto output = [&](const Tensor& to, const OptionalTensor& c) -> Output {
     return {dtype_of(to),
@@ -91,15 +102,24 @@ void run_product(const QuantizedProduct& p, const Tensor& out) {
   const Tensor b = with_contiguous_rows(p.b);
   InnerProducts products{
       packed_rows(a, p.a_bits), packed_rows(b, p.b_bits), 0, p.group.expect_int(), p.dot, {}};
-  products.a.zero_points = per_row(p.a_zero_point);
-  products.b.zero_points = per_row(p.b_zero_point);
+  Tensor is_bad;
+  products.a.zero_points =
+      per_row(narrowed("a_zero_point", p.a_zero_point, a.scalar_type(), is_bad));
+  products.b.zero_points =
+      per_row(narrowed("b_zero_point", p.b_zero_point, b.scalar_type(), is_bad));
 
   // Rows whose sums could pass int32 go in pieces, each of which is the next one's c.
   const int64_t longest = p.b_bits == 1 ? kLongestBitSum : kLongestSum;
   int64_t left = p.length.expect_int();
   OptionalTensor c = p.c;
   const auto run = [&] {
-    Launcher(out.device())([&](const auto& context) { inner_products(context, products); });
+    Launcher launcher(out.device());
+    const Plan plan = planned([&](const Overrides& overrides) {
+      return plan_product({a.size(0), b.size(0), products.length, p.b_bits == 4, products.group > 0,
+                           p.a_zero_point || p.b_zero_point, wide},
+                          launcher.chip(), overrides);
+    });
+    launcher([&](const auto& context) { inner_products(context, products, plan); });
   };
   for (Tensor sums; products.group == 0 && left > longest; left -= longest, c = sums) {
     if (!sums.defined()) sums = at::empty(out.sizes(), out.options().dtype(at::kLong));
@@ -116,13 +136,16 @@ void run_product(const QuantizedProduct& p, const Tensor& out) {
   products.out.b_scale = per_row(p.b_scale);
   products.out.bias = per_row(p.bias);
   run();
+  if (is_bad.defined())
+    with_output_type(dtype_of(out),
+                     [&]<class T>(T) { out.masked_fill_(is_bad, widen(poison<T>())); });
 }
 
-Tensor inner_products_op(const QuantizedProduct& p) {
+Tensors inner_products_op(const QuantizedProduct& p) {
   check_product(p);
   Tensor out = new_output({p.a.sym_size(0), p.b.sym_size(0)}, p.a.options().dtype(p.out_dtype));
   if (!out.is_meta() && out.numel() > 0) run_product(p, out);
-  return out;
+  return {out};
 }
 
 Tensor quantized_linear_op(const Tensor& x, const Tensor& weight, const Tensor& scale,
@@ -152,7 +175,19 @@ Tensor quantized_linear_op(const Tensor& x, const Tensor& weight, const Tensor& 
                             x.sym_size(1),
                             group,
                             false,
-                            x.scalar_type()});
+                            x.scalar_type()})[0];
+}
+
+Tensor wide_mm_op(const Tensor& a, const Tensor& b) {
+  check_dtype({"a", a}, kFloatTypes);
+  check_shape({"a", a}, {"M", "K"});
+  check_dtype({"b", b}, a.scalar_type());
+  check_shape({"b", b}, {a.sym_size(1), "N"});
+  check_device({"b", b}, {"a", a});
+  const NoAutocast no_autocast;
+  if (!a.is_meta()) return wide_mm(a, b);
+  return at::empty_symint({a.sym_size(0), b.sym_size(1)},
+                          a.options().dtype(accumulation_type(a.scalar_type())));
 }
 
 Tensor quantized_linear_autocast(const Tensor& x, const Tensor& weight, const Tensor& scale,
@@ -165,7 +200,7 @@ std::tuple<Tensor, Tensor> hamming_topk_op(const Tensor& queries, const Tensor& 
                                            int64_t k) {
   TORCH_CHECK(queries.dim() > 0, "queries must have shape [..., bytes], got invalid shape []");
   check_dtype({"queries", queries}, kByteTypes);
-  check_dtype({"database", database}, queries.scalar_type());
+  check_same_codes({"database", database}, queries.scalar_type());
   check_device({"database", database}, {"queries", queries});
   check_shape({"database", database}, {"N", queries.sym_size(-1)});
   check_point_count("database", database.sym_size(0));
@@ -192,6 +227,28 @@ std::tuple<Tensor, Tensor> hamming_topk_op(const Tensor& queries, const Tensor& 
 
 }  // namespace
 
+void check_per_row(const char* name, const OptionalTensor& x, c10::ArrayRef<at::ScalarType> types,
+                   const c10::SymInt& rows, const c10::SymInt& groups, Arg like) {
+  if (!x) return;
+  check_dtype({name, *x}, types);
+  // A compiler's stand-in for a number is on the meta device.
+  if (is_number(*x) || (x->is_meta() && x->dim() == 0)) return;
+  check_device({name, *x}, like);
+  const auto is_one = [&](int axis) {
+    return x->dim() == 2 && x->sym_size(axis).maybe_as_int() == 1;
+  };
+  check_shape({name, *x}, {is_one(0) ? 1 : rows, is_one(1) ? 1 : groups});
+}
+
+void check_same_codes(Arg codes, at::ScalarType type) {
+  check_dtype(codes, kByteTypes);
+  TORCH_CHECK(codes.tensor.scalar_type() == type, codes.name, " must have dtype ",
+              type == at::kByte ? "uint8, got int8" : "int8, got uint8",
+              ". Make int8 codes uint8 by what they are: (codes.int() + 128).byte() if they are "
+              "bytes less 128, as sentence-transformers' are, "
+              "and codes.view(torch.uint8) only if they are the same bytes seen as signed");
+}
+
 Tensor with_contiguous_rows(const Tensor& matrix) {
   return matrix.stride(1) == 1 ? matrix : matrix.contiguous();
 }
@@ -206,10 +263,13 @@ PackedRows packed_rows(const Tensor& matrix, int64_t bits) {
 }
 
 Tensor call::inner_products(const QuantizedProduct& p) {
-  static const auto op =
-      find_op<decltype(with_flat_product<inner_products_op>)>("torch_ops::_inner_products");
-  return op.call(p.a, p.b, p.c, p.a_scale, p.b_scale, p.bias, p.a_zero_point, p.b_zero_point,
-                 p.a_bits, p.b_bits, p.length, p.group, p.dot, p.out_dtype);
+  static const auto op = find_boxed_op("torch_ops::_inner_products");
+  return boxed(op, p).run_one();
+}
+
+Tensor call::wide_mm(const Tensor& a, const Tensor& b) {
+  static const auto op = find_op<decltype(call::wide_mm)>("torch_ops::_wide_mm");
+  return op.call(a, b);
 }
 
 Tensor call::quantized_linear(const Tensor& x, const Tensor& weight, const Tensor& scale,
@@ -223,7 +283,8 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
          "_inner_products(Tensor a, Tensor b, Tensor? c, Tensor? a_scale, Tensor? b_scale, Tensor? "
          "bias, Tensor? a_zero_point, Tensor? b_zero_point, int a_bits, int b_bits, SymInt length, "
          "SymInt group, bool dot, ScalarType out_dtype) -> Tensor",
-         &with_flat_product<inner_products_op>);
+         Boxed<QuantizedProduct, inner_products_op>{});
+  define(library, "_wide_mm(Tensor a, Tensor b) -> Tensor", &wide_mm_op);
   define(library,
          "_quantized_linear(Tensor x, Tensor weight, Tensor scale, Tensor? bias, int bits, int "
          "group) -> Tensor",

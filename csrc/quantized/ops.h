@@ -4,12 +4,29 @@
 #include <array>
 #include <tuple>
 
-#include "common/host.h"
+#include "common/call.h"
+#include "common/checks.h"
 #include "quantized/kernels.h"
 
 namespace torch_ops::quantized {
 
 inline constexpr std::array kByteTypes = {at::kChar, at::kByte};
+
+// Of an integer type, or of so many bits.
+struct Range {
+  int64_t low;
+  int64_t high;
+
+  Range(bool is_signed, int64_t bits)
+      : low(is_signed ? static_cast<int64_t>(~uint64_t{0} << (bits - 1)) : 0),
+        high(is_signed ? ~low : (int64_t{1} << bits) - 1) {}
+  explicit Range(at::ScalarType type)
+      : Range(c10::isSignedType(type), 8 * static_cast<int64_t>(c10::elementSize(type))) {}
+};
+
+inline void check_has_axis(Arg x) {
+  TORCH_CHECK(x.tensor.dim() > 0, x.name, " must have shape [..., K], got invalid shape []");
+}
 
 // Whether a scale or bias asks for float64. A Python number does not.
 inline bool is_wide(const OptionalTensor& x) {
@@ -27,24 +44,35 @@ struct QuantizedProduct {
   Tensor b;          // [N, bytes]
   OptionalTensor c;  // [M, N]
   OptionalTensor a_scale, b_scale, bias, a_zero_point, b_zero_point;
-  int64_t a_bits, b_bits;
+  int64_t a_bits = 8, b_bits = 8;
   c10::SymInt length;
   c10::SymInt group;  // 0 for none
-  bool dot;
-  at::ScalarType out_dtype;
+  bool dot = false;
+  at::ScalarType out_dtype = at::kInt;
+
+  auto fields() {
+    return std::tie(a, b, c, a_scale, b_scale, bias, a_zero_point, b_zero_point, a_bits, b_bits,
+                    length, group, dot, out_dtype);
+  }
 };
 
-// Turns function(QuantizedProduct) into a kernel with the schema's flat arguments.
-template <auto kFunction>
-Tensor with_flat_product(const Tensor& a, const Tensor& b, const OptionalTensor& c,
-                         const OptionalTensor& a_scale, const OptionalTensor& b_scale,
-                         const OptionalTensor& bias, const OptionalTensor& a_zero_point,
-                         const OptionalTensor& b_zero_point, int64_t a_bits, int64_t b_bits,
-                         c10::SymInt length, c10::SymInt group, bool dot,
-                         at::ScalarType out_dtype) {
-  return kFunction({a, b, c, a_scale, b_scale, bias, a_zero_point, b_zero_point, a_bits, b_bits,
-                    std::move(length), std::move(group), dot, out_dtype});
+// int8 bits may be bytes seen as signed, or bytes less 128, so they never go with uint8 ones.
+void check_same_codes(Arg codes, at::ScalarType type);
+
+// A scale, zero point or bias as a matrix [rows or 1, groups or 1]; a number stays one. `rows` is
+// the shape of its operand without the last axis.
+OptionalTensor per_row(const char* name, const OptionalTensor& x, c10::SymIntArrayRef rows,
+                       bool may_have_groups);
+
+// It borrows from such a matrix.
+inline PerRow per_row_view(const Tensor& matrix) {
+  return {matrix.const_data_ptr(), matrix.size(0) > 1 ? matrix.stride(0) : 0,
+          matrix.size(1) > 1 ? matrix.stride(1) : 0};
 }
+
+// Checks such a matrix, which has to be beside `like`.
+void check_per_row(const char* name, const OptionalTensor& x, c10::ArrayRef<at::ScalarType> types,
+                   const c10::SymInt& rows, const c10::SymInt& groups, Arg like);
 
 // These are made of dispatcher calls. See conversions.cpp.
 Tensor unpack_int4(const Tensor& packed, std::optional<c10::SymInt> length);
@@ -62,6 +90,9 @@ c10::SymInt check_groups(const char* name, const c10::SymInt& groups, const c10:
 namespace call {
 
 Tensor inner_products(const QuantizedProduct& p);
+
+// See wide_mm in host.h.
+Tensor wide_mm(const Tensor& a, const Tensor& b);
 
 // x [M, K] is quantized by row and multiplied with the weight, whose scale is [N, groups].
 Tensor quantized_linear(const Tensor& x, const Tensor& weight, const Tensor& scale,

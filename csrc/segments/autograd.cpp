@@ -1,105 +1,86 @@
 // Summing rows and expanding them are each other's gradient, and so are gathering and scattering.
+#include "common/autograd.h"
+
 #include <ATen/ops/diff.h>
 #include <ATen/ops/where.h>
 
-#include "common/autograd.h"
+#include "common/registration.h"
 #include "segments/ops.h"
 
 namespace torch_ops::segments {
 namespace {
 
-// A mean's divisor and a count of ties can pass the range of the 16-bit floats.
-Tensor widened(const Tensor& tensor) {
-  return tensor.to(accumulation_type(tensor.scalar_type()));
+bool picks(const Call& reduction) {
+  const std::string_view reduce = reduction["reduce"].toStringView();
+  return reduce == "min" || reduce == "max";
 }
 
-struct SegmentReduce : torch::autograd::Function<SegmentReduce> {
-  static Tensor forward(AutogradContext* context, const Tensor& values, const Tensor& row_splits,
-                        std::string_view reduce, bool check) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    Tensor out = call::segment_reduce(values, row_splits, reduce, check);
-    const bool picks = reduce == "min" || reduce == "max";
-    context->save_for_backward({row_splits, picks ? values : Tensor(), picks ? out : Tensor()});
-    context->saved_data["mean"] = reduce == "mean";
-    context->saved_data["entries"] = values.sym_size(0);
-    return out;
-  }
+// The entries that are their row's extreme. A NaN is one. Ties share the derivative, as in
+// torch.amax.
+struct Extremes {
+  Tensor mask;
+  Tensor count;  // by row, at least 1
 
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const variable_list saved = context->get_saved_variables();
-    const Tensor& row_splits = saved[0];
-    const auto expand = [&](const Tensor& rows) {
-      return call::segment_expand(rows, row_splits, context->saved_data["entries"].toSymInt());
-    };
-    const auto expand_share = [&](const Tensor& count) {
-      return expand((widened(grads[0]) / count.clamp_min(1)).to(grads[0].scalar_type()));
-    };
-
-    Tensor grad;
-    if (saved[1].defined()) {
-      // Tied extremes share the gradient, as in torch.amax. A NaN is its row's extreme.
-      const Tensor values = saved[1].detach();
-      const Tensor picked = values.eq(expand(saved[2].detach())).logical_or(values.isnan());
-      grad = at::where(picked, expand_share(call::segment_sum(picked.to(at::kInt), row_splits)), 0);
-    } else if (context->saved_data["mean"].toBool()) {
-      Tensor sizes = at::diff(row_splits);
-      while (sizes.dim() < grads[0].dim()) sizes = sizes.unsqueeze(-1);
-      grad = expand_share(sizes);
-    } else {
-      grad = expand(grads[0]);
-    }
-    return {grad, {}, {}, {}};
+  Extremes(const Call& reduction, const Tensor& result) {
+    const Tensor values = reduction.tensor("values").detach();
+    const Tensor row_splits = reduction.tensor("row_splits");
+    mask = values.eq(call::segment_expand(result.detach(), row_splits, values.sym_size(0)))
+               .logical_or(values.isnan());
+    count = call::segment_sum(mask.to(at::kInt), row_splits).clamp_min(1);
   }
 };
 
-struct SegmentExpand : torch::autograd::Function<SegmentExpand> {
-  static Tensor forward(AutogradContext* context, const Tensor& values, const Tensor& row_splits,
-                        c10::SymInt entries) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    context->save_for_backward({row_splits});
-    return call::segment_expand(values, row_splits, std::move(entries));
+// A mean's divisor and a count of ties can pass the range of the 16-bit floats, hence to_float32.
+void reduce_backward(Backward& b) {
+  const Tensor row_splits = b.tensor("row_splits");
+  const Tensor& grad = b.grads[0];
+  const auto expand = [&](const Tensor& rows) {
+    return call::segment_expand(rows.to(grad.scalar_type()), row_splits,
+                                b.shape("values").sizes[0]);
+  };
+  if (picks(b)) {
+    const Extremes extremes(b, b.results[0]);
+    return b.add("values", at::where(extremes.mask, expand(to_float32(grad) / extremes.count), 0));
   }
+  if (b["reduce"].toStringView() == "sum") return b.add("values", expand(grad));
+  Tensor sizes = at::diff(row_splits).clamp_min(1);
+  while (sizes.dim() < grad.dim()) sizes = sizes.unsqueeze(-1);
+  b.add("values", expand(to_float32(grad) / sizes));
+}
 
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    return {call::segment_sum(grads[0], context->get_saved_variables()[0]), {}, {}};
-  }
-};
+void reduce_forward(Forward& f) {
+  if (!picks(f)) return f.add(f.with("values", f.tangent("values")).with("check", false).run_one());
+  const Extremes extremes(f, f.results[0]);
+  const Tensor picked = at::where(extremes.mask, to_float32(f.tangent("values")), 0);
+  f.add(call::segment_sum(picked, f.tensor("row_splits")) / extremes.count);
+}
 
-struct Gather : torch::autograd::Function<Gather> {
-  static Tensor forward(AutogradContext* context, const Tensor& values, const Tensor& index) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    Tensor out = call::gather(values, index);
-    context->save_for_backward({index});
-    context->saved_data["columns"] = values.sym_size(0);
-    return out;
-  }
+void expand_backward(Backward& b) {
+  b.add("values", call::segment_sum(b.grads[0], b.tensor("row_splits")));
+}
 
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const Tensor index = context->get_saved_variables()[0];
-    return {call::scatter_sum(grads[0], index, context->saved_data["columns"].toSymInt()), {}};
-  }
-};
+void gather_backward(Backward& b) {
+  b.add("values", call::scatter_sum(b.grads[0], b.tensor("index"), b.shape("values").sizes[0]));
+}
 
-struct ScatterSum : torch::autograd::Function<ScatterSum> {
-  static Tensor forward(AutogradContext* context, const Tensor& values, const Tensor& index,
-                        c10::SymInt columns) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    context->save_for_backward({index});
-    return call::scatter_sum(values, index, std::move(columns));
-  }
+void scatter_backward(Backward& b) {
+  b.add("values", call::gather(b.grads[0], b.tensor("index")));
+}
 
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    return {call::gather(grads[0], context->get_saved_variables()[0]), {}, {}};
-  }
-};
+bool saves_lists(const Call& /*call*/, std::string_view name) {
+  return name == "index" || name == "row_splits";
+}
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(torch_ops, Autograd, library) {
-  impl_autograd<SegmentReduce>(library, "segment_reduce");
-  impl_autograd<SegmentExpand>(library, "_segment_expand");
-  impl_autograd<Gather>(library, "_gather");
-  impl_autograd<ScatterSum>(library, "_scatter_sum");
+TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
+  const auto saves = [](const Call& call, std::string_view name) {
+    return picks(call) || saves_lists(call, name);
+  };
+  impl_autograd(library, "segment_reduce", {saves, reduce_backward, reduce_forward});
+  impl_autograd(library, "_segment_expand", {saves_lists, expand_backward, linear_forward});
+  impl_autograd(library, "_gather", {saves_lists, gather_backward, linear_forward});
+  impl_autograd(library, "_scatter_sum", {saves_lists, scatter_backward, linear_forward});
 }
 
 }  // namespace torch_ops::segments

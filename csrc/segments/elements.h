@@ -10,9 +10,12 @@ void dispatch_numbers(DType dtype, Body&& body) {
   dispatch<Half, BFloat16, float, double, int32_t, int64_t>(dtype, body);
 }
 
-// Reduces elements of type T in the type A.
-template <class T, class A>
+// Reduces elements of type T. In double, a row of any length keeps float32's accuracy, and a mean
+// cannot overflow.
+template <class T>
 struct Reducer {
+  using A = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
+
   ReduceParams p;
 
   TORCH_OPS_HD A identity() const {
@@ -28,6 +31,8 @@ struct Reducer {
   TORCH_OPS_HD A operator()(A a, A b) const {
     if (p.reduction == Reduction::Min) return b < a || is_nan(b) ? b : a;
     if (p.reduction == Reduction::Max) return b > a || is_nan(b) ? b : a;
+    if constexpr (std::is_integral_v<A>)
+      return static_cast<A>(Bits<A>(a) + Bits<A>(b));  // may wrap
     return a + b;
   }
 

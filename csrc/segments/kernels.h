@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/context.h"
+#include "common/fingerprint.h"
 #include "common/lists.h"
 
 namespace torch_ops::segments {
@@ -36,6 +37,9 @@ struct InvertParams {
   int64_t* edges;       // [entries]: its old position
 };
 
+// Sets the positions of row splits apart from those of the index, in their joint fingerprint.
+constexpr uint64_t kSplitsSalt = uint64_t{1} << 40;
+
 struct CheckParams {
   Lists lists;      // the index may be null
   int64_t* faults;  // [2]: the first bad row split, the first bad index
@@ -47,6 +51,9 @@ void gather(const CpuContext&, const GatherParams&);
 void gather(const CudaContext&, const GatherParams&);
 void invert(const CpuContext&, const InvertParams&);
 void invert(const CudaContext&, const InvertParams&);
+// Keeps an inverse of fewer than 2^31 edges up to date with its lists.
+void refresh_inverse(const CpuContext&, const InvertParams&, Fingerprints);
+void refresh_inverse(const CudaContext&, const InvertParams&, Fingerprints);
 void find_faults(const CpuContext&, const CheckParams&);
 void find_faults(const CudaContext&, const CheckParams&);
 

@@ -4,6 +4,7 @@
 
 #include "common/checks.h"
 #include "common/registration.h"
+#include "segments/inverse.h"
 #include "segments/kernels.h"
 
 namespace torch_ops::segments {
@@ -65,6 +66,17 @@ void check_data(const ListNames& names, const Tensor& row_splits, const Optional
               index.value_or(Tensor())[edge].item<int64_t>());
 }
 
+void refuse_overflow(const Tensor& values, const Tensor& row_splits, bool check,
+                     const Tensor& sums) {
+  const Tensor twin = at::empty(sums.sizes(), sums.options().dtype(at::kDouble));
+  run_reduce(values.to(at::kDouble).contiguous(), row_splits, Reduction::Sum, nullptr, twin);
+  const Tensor wrapped = wrapped_sums(sums, twin);
+  TORCH_CHECK(!check || !Launcher(sums.device()).can_wait() || !wrapped.any().item<bool>(),
+              "the sums of values must fit in int64, but they overflow it. Pass the values as "
+              "float64 for rounded sums");
+  sums.masked_fill_(wrapped, poison<int64_t>());
+}
+
 Tensor segment_reduce_op(const Tensor& values, const Tensor& row_splits, std::string_view reduce,
                          bool check) {
   check_values(values);
@@ -77,7 +89,10 @@ Tensor segment_reduce_op(const Tensor& values, const Tensor& row_splits, std::st
 
   const Tensor splits = row_splits.contiguous();
   if (check) check_splits_data("row_splits", splits, values.size(0));
-  if (out.numel() > 0) run_reduce(values.contiguous(), splits, reduction, nullptr, out);
+  if (out.numel() == 0) return out;
+  run_reduce(values.contiguous(), splits, reduction, nullptr, out);
+  if (values.scalar_type() == at::kLong && reduction == Reduction::Sum)
+    refuse_overflow(values, splits, check, out);
   return out;
 }
 
@@ -112,7 +127,7 @@ Tensor scatter_sum_op(const Tensor& values, const Tensor& index, c10::SymInt col
   Tensor out = new_totals(values, columns, Reduction::Sum);
   if (out.is_meta() || out.numel() == 0) return out;
 
-  const InvertedLists inverse = invert_lists(index.contiguous(), std::nullopt, out.size(0));
+  const InvertedLists inverse = kept_inverse(index.contiguous(), std::nullopt, out.size(0));
   run_reduce(values.contiguous(), inverse.row_splits, Reduction::Sum,
              inverse.edges.const_data_ptr<int64_t>(), out);
   return out;
@@ -127,25 +142,6 @@ void check_splits_data(const char* name, const Tensor& row_splits, int64_t entri
 void check_lists_data(const Tensor& index, const Tensor& row_splits, int64_t columns,
                       const ListNames& names) {
   check_data(names, row_splits, index, lists_of(index, row_splits, columns));
-}
-
-InvertedLists invert_lists(const Tensor& index, const OptionalTensor& row_splits, int64_t columns) {
-  const int64_t edges = index.numel();
-  TORCH_CHECK(columns > 0 || edges == 0, "index must be empty if there are no points, got ", edges,
-              " entries");
-  InvertedLists inverse{at::empty({row_splits ? edges : 0}, index.options().dtype(at::kInt)),
-                        at::empty({columns + 1}, index.options().dtype(at::kLong)),
-                        at::empty({edges}, index.options().dtype(at::kLong))};
-  if (edges == 0) {
-    inverse.row_splits.zero_();
-    return inverse;
-  }
-  const InvertParams params{.lists = lists_of(index, row_splits, columns),
-                            .row_splits = inverse.row_splits.data_ptr<int64_t>(),
-                            .rows = row_splits ? inverse.index.data_ptr<int32_t>() : nullptr,
-                            .edges = inverse.edges.data_ptr<int64_t>()};
-  Launcher(index.device())([&](const auto& context) { invert(context, params); });
-  return inverse;
 }
 
 Tensor call::segment_reduce(const Tensor& values, const Tensor& row_splits, std::string_view reduce,

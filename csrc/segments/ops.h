@@ -39,12 +39,4 @@ struct ListNames {
 void check_lists_data(const Tensor& index, const Tensor& row_splits, int64_t columns,
                       const ListNames& names = {});
 
-// See InvertParams. Without row_splits there is no index.
-struct InvertedLists {
-  Tensor index;
-  Tensor row_splits;
-  Tensor edges;
-};
-InvertedLists invert_lists(const Tensor& index, const OptionalTensor& row_splits, int64_t columns);
-
 }  // namespace torch_ops::segments

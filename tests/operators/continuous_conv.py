@@ -26,6 +26,17 @@ def conv_sample(size, transposed):
     }
 
 
+def one_long_row(length, transposed):
+    sample = conv_sample(2, transposed)
+    return sample | {
+        "features": sample["features"].abs(),
+        "filters": sample["filters"].abs(),
+        "index": torch.arange(length) % 2,
+        "row_splits": torch.tensor([0, 5, length]),
+        "neighbors_importance": torch.full((length,), 0.1),
+    }
+
+
 CONV_OPTIONS = ("ball_to_cube_volume_preserving", "linear", False, True, "poly6")
 
 
@@ -106,6 +117,7 @@ def conv_entry(call, op, transposed):
         reference=lambda *inputs: references.continuous_conv(*inputs, *CONV_OPTIONS, transposed),
         raw=lambda *inputs: (op, (*inputs, *CONV_OPTIONS)),
         payload=("features", "filters"),
+        long_sum=partial(one_long_row, transposed=transposed),
         first_order=(
             "inp_positions",
             "out_positions",

@@ -19,6 +19,15 @@ def csr_sample(size, trailing):
     }
 
 
+def one_row_and_one_column(length, trailing):
+    return {
+        "crow_indices": torch.tensor([0, 5, length]),
+        "col_indices": torch.zeros(length, dtype=torch.int64),
+        "values": torch.full((length,), 0.1),
+        "x": torch.full((2, *trailing), 0.7),
+    }
+
+
 def csr_spmv(crow_indices: Tensor, col_indices: Tensor, values: Tensor, x: Tensor):
     return torch_ops.csr_spmv(crow_indices, col_indices, values, x)
 
@@ -42,6 +51,7 @@ def csr_entry(name, trailing):
         reference=references.csr_spmv,
         raw=lambda *inputs: (ops.csr_spmv.default, inputs),
         payload=("x", "values"),
+        long_sum=partial(one_row_and_one_column, trailing=trailing),
         bad={
             **BROKEN_MATRICES,
             r"values must have shape \[38\]": lambda x: {"values": x["values"][1:]},

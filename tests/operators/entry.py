@@ -26,6 +26,8 @@ class Operator:
     # and a NaN in the first one must stay with its own outputs.
     payload: tuple[str, ...] = ()
     dtypes: tuple[torch.dtype, ...] = FLOATS
+    # length -> inputs with a sum of about that many positive terms, forward or backward.
+    long_sum: Callable | None = None
     # Inputs that have a first derivative only.
     first_order: tuple[str, ...] = ()
     # Whether the outputs' sizes follow from the inputs' sizes.

@@ -38,6 +38,7 @@ def images_entry(call, reference, op, *options):
         reference=reference,
         raw=lambda image: (op, (image, *options)),
         payload=("image",),
+        long_sum=lambda n: {"image": torch.full((n // 500, 500), 0.1)},
         bad=BAD_IMAGES,
     )
 
@@ -83,6 +84,10 @@ OPERATORS = [
         reference=references.box_sum,
         raw=lambda *inputs: (ops.box_sum.default, inputs),
         payload=("table",),
+        long_sum=lambda n: {
+            "table": torch.rand(2, 2),
+            "boxes": torch.tensor([0, 0, 1, 1]).repeat(n, 1),
+        },
         dtypes=FLOATS[:2],
         bad={
             **BOXES_OUTSIDE,

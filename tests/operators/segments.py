@@ -1,6 +1,7 @@
 from functools import partial
 
 import references
+import torch
 from torch import Tensor
 
 import torch_ops
@@ -28,6 +29,10 @@ def segments_entry(call, reduce):
         reference=partial(references.segment_reduce, reduce=reduce),
         raw=lambda *inputs: (ops.segment_reduce.default, (*inputs, reduce)),
         payload=("values",),
+        long_sum=lambda n: {
+            "values": torch.full((n, 3), 0.1),
+            "row_splits": torch.tensor([0, 5, n]),
+        },
         bad={
             **BROKEN_SPLITS,
             "row_splits must have dtype int32 or int64, got float32": lambda x: {

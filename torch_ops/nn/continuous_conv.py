@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_ops._arguments import Period, as_tensor
+from torch_ops._arguments import Period, as_extents, sizes_of, whole, whole_or_none
 from torch_ops.continuous_conv import continuous_conv, continuous_conv_transpose
 from torch_ops.neighbors import Neighbors, invert_neighbors, radius_search
+from torch_ops.nn._state import CheckedLayer
 
 _CHOICES = {
     "coordinate_mapping": ("ball_to_cube_radial", "ball_to_cube_volume_preserving", "identity"),
@@ -16,11 +17,6 @@ _CHOICES = {
     "window": (None, "poly6", "spiky", "linear", "cosine", "cubic_spline", "wendland"),
     "metric": ("L2", "L1", "Linf"),
 }
-
-
-def _searchable(tensor: Tensor) -> Tensor:
-    is_half = tensor.dtype == torch.float16 or tensor.dtype == torch.bfloat16
-    return tensor.detach().float() if is_half else tensor.detach()
 
 
 def _search_radius(extents: Tensor) -> Tensor:
@@ -31,10 +27,28 @@ def _search_radius(extents: Tensor) -> Tensor:
             "a layer searches only with one extent for all axes. Pass neighbors with extents of "
             f"shape {list(extents.shape)}"
         )
-    return _searchable(extents) / 2
+    return extents.detach().to(torch.promote_types(extents.dtype, torch.float32)) / 2
 
 
-class _ContinuousConvBase(torch.nn.Module):
+def _is_unchecked(extents: Tensor | float | int) -> bool:
+    """A layer that searches has waited for the GPU anyway, and so checks extents that are there."""
+    return isinstance(extents, Tensor) and extents.is_cuda
+
+
+def _refuse_search_options(
+    inp_row_splits: Tensor | None, out_row_splits: Tensor | None, period: Period
+) -> None:
+    if period is not None:
+        raise RuntimeError("pass the period to the search that makes neighbors, which carries it")
+    if inp_row_splits is not None or out_row_splits is not None:
+        raise RuntimeError(
+            "inp_row_splits and out_row_splits are for the layer's own search, and cannot keep "
+            "the clouds of given neighbors apart. Pass them to the search that makes neighbors, "
+            "and not to the layer"
+        )
+
+
+class _ContinuousConvBase(CheckedLayer):
     offset: Tensor | None
 
     def __init__(
@@ -56,11 +70,12 @@ class _ContinuousConvBase(torch.nn.Module):
         dimensions: int | None = None,
     ) -> None:
         super().__init__()
-        size = (
-            (kernel_size,) * (3 if dimensions is None else dimensions)
-            if isinstance(kernel_size, int)
-            else tuple(kernel_size)
+        in_channels, out_channels = (
+            whole(in_channels, "in_channels"),
+            whole(out_channels, "out_channels"),
         )
+        dimensions = whole_or_none(dimensions, "dimensions")
+        size = tuple(sizes_of(kernel_size, "kernel_size", 3 if dimensions is None else dimensions))
         if len(size) not in (1, 2, 3) or dimensions not in (None, len(size)) or min(size) < 1:
             raise ValueError(
                 "kernel_size must be one positive size, or one for each of up to three dimensions, "
@@ -122,9 +137,10 @@ class _ContinuousConvBase(torch.nn.Module):
         queries_row_splits: Tensor | None,
         period: Period,
     ) -> Neighbors:
+        dtype = torch.promote_types(torch.promote_types(points.dtype, queries.dtype), torch.float32)
         return radius_search(
-            _searchable(points),
-            _searchable(queries),
+            points.detach().to(dtype),
+            queries.detach().to(dtype),
             radius,
             self.metric,
             self.ignore_query_point,
@@ -170,16 +186,15 @@ class ContinuousConv(_ContinuousConvBase):
         period: Period = None,
     ) -> Tensor:
         """Without `neighbors` it searches within half the extent, in batches by the row splits."""
-        diameters = as_tensor(extents)
+        diameters = as_extents(extents, features)
+        check = neighbors is None and _is_unchecked(extents)
         if neighbors is None:
             radius = _search_radius(diameters)
             neighbors = self._search(
                 inp_positions, out_positions, radius, inp_row_splits, out_row_splits, period
             )
-        elif period is not None:
-            raise RuntimeError(
-                "pass the period to the search that makes neighbors, which carries it"
-            )
+        else:
+            _refuse_search_options(inp_row_splits, out_row_splits, period)
         out = continuous_conv(
             features,
             self.weight,
@@ -195,6 +210,7 @@ class ContinuousConv(_ContinuousConvBase):
             self.align_corners,
             self.normalize,
             self.window,
+            check,
         )
         return self._add_bias(out)
 
@@ -216,7 +232,8 @@ class ContinuousConvTranspose(_ContinuousConvBase):
         period: Period = None,
     ) -> Tensor:
         """Without `neighbors` it searches within half the extent, in batches by the row splits."""
-        diameters = as_tensor(extents)
+        diameters = as_extents(extents, features)
+        check = neighbors is None and _is_unchecked(extents)
         if neighbors is None:
             radius = _search_radius(diameters)
             if radius.numel() == 1:
@@ -228,10 +245,8 @@ class ContinuousConvTranspose(_ContinuousConvBase):
                     out_positions, inp_positions, radius, out_row_splits, inp_row_splits, period
                 )
                 neighbors = invert_neighbors(by_input)[0]
-        elif period is not None:
-            raise RuntimeError(
-                "pass the period to the search that makes neighbors, which carries it"
-            )
+        else:
+            _refuse_search_options(inp_row_splits, out_row_splits, period)
         out = continuous_conv_transpose(
             features,
             self.weight,
@@ -247,6 +262,7 @@ class ContinuousConvTranspose(_ContinuousConvBase):
             self.align_corners,
             self.normalize,
             self.window,
+            check,
         )
         return self._add_bias(out)
 
@@ -305,6 +321,7 @@ class MomentumConservingConv(_ContinuousConvBase):
         positions: Tensor,
         extent: Tensor,
         neighbors: Neighbors,
+        check: bool,
     ) -> Tensor:
         return continuous_conv(
             features,
@@ -316,6 +333,7 @@ class MomentumConservingConv(_ContinuousConvBase):
             coordinate_mapping=self.coordinate_mapping,
             align_corners=self.align_corners,
             window=self.window,
+            check=check,
         )
 
     def forward(
@@ -327,7 +345,7 @@ class MomentumConservingConv(_ContinuousConvBase):
         period: Period = None,
     ) -> Tensor:
         """`[N, in_channels]` at `[N, D]` to `[N, out_channels]`, with one extent for all points."""
-        diameter = as_tensor(extent)
+        diameter = as_extents(extent, features)
         if diameter.numel() != 1:
             raise RuntimeError(
                 f"extent must be one number, got invalid shape {list(diameter.shape)}"
@@ -335,11 +353,13 @@ class MomentumConservingConv(_ContinuousConvBase):
         radius = _search_radius(diameter)
         neighbors = self._search(positions, positions, radius, row_splits, row_splits, period)
         filters = (self.weight - self.weight.flip(list(range(self.weight.dim() - 2)))) / 2
-        of_others = self._convolve(features, filters, positions, diameter, neighbors)
+        of_others = self._convolve(
+            features, filters, positions, diameter, neighbors, _is_unchecked(extent)
+        )
         # A point's own features meet the sum of its edges' matrices: a convolution of ones.
         ones = features.new_ones([features.size(0), 1])
         matrices = self._convolve(
-            ones, filters.flatten(-2).unsqueeze(-2), positions, diameter, neighbors
+            ones, filters.flatten(-2).unsqueeze(-2), positions, diameter, neighbors, False
         )
         matrices = matrices.unflatten(1, [self.in_channels, self.out_channels])
         return of_others + (features.unsqueeze(2) * matrices).sum(1).to(of_others.dtype)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torch_ops._arguments import sizes_of
 from torch_ops.integral_image import box_filter, integral_image
 
 
@@ -33,7 +34,7 @@ class BoxFilter(torch.nn.Module):
 
     def __init__(self, kernel_size: int | Sequence[int]) -> None:
         super().__init__()
-        size = (kernel_size,) * 2 if isinstance(kernel_size, int) else tuple(kernel_size)
+        size = sizes_of(kernel_size, "kernel_size", 2)
         if len(size) != 2 or min(size) < 1:
             raise ValueError(
                 f"kernel_size must be one positive size, or a height and a width, got {kernel_size}"

@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ops._arguments import whole
+from torch_ops.nn._linear import LayerWeight, as_rows, weight_and_bias
+from torch_ops.nn._state import CheckedLayer
 from torch_ops.quantized import pack_int4, quantize
 
 
-class QuantizedLinear(torch.nn.Module):
+class QuantizedLinear(CheckedLayer):
     """`x @ weight.T + bias` in integers. Each row of x is quantized to int8 as it comes.
 
     Make one with `from_float`; the constructor gives zeros to load a state dict into. Gradients
@@ -21,7 +24,8 @@ class QuantizedLinear(torch.nn.Module):
         bias: `[out_features]` or None
     """
 
-    weight: Tensor
+    __jit_unused_properties__ = ("weight",)
+
     scale: Tensor
 
     def __init__(
@@ -34,6 +38,11 @@ class QuantizedLinear(torch.nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        in_features, out_features = (
+            whole(in_features, "in_features"),
+            whole(out_features, "out_features"),
+        )
+        bits = whole(bits, "bits")
         if bits not in (8, 4):
             raise ValueError(f"bits must be 8 or 4, got {bits}")
         self.in_features = in_features
@@ -50,19 +59,36 @@ class QuantizedLinear(torch.nn.Module):
         self.bias = torch.nn.Parameter(zeros) if bias else None
 
     @classmethod
-    def from_float(cls, linear: torch.nn.Linear, bits: int = 8) -> "QuantizedLinear":
-        """A layer with the quantized weight and a copy of the bias of `linear`."""
-        weight, bias = linear.weight.detach(), linear.bias
+    def from_float(cls, linear: torch.nn.Module, bits: int = 8) -> "QuantizedLinear":
+        """From what an `nn.Linear`, or a `Conv1D` of transformers, would compute now."""
+        weight, bias = weight_and_bias(linear, "linear")
         layer = cls(
             weight.size(1), weight.size(0), bias is not None, bits, weight.device, weight.dtype
         )
-        values, scale, _ = quantize(weight.float(), bits=bits, group_size=layer.group_size or None)
+        single = weight.float()
+        if weight.dtype == torch.float64 and not weight.is_meta:
+            _check_range(weight, single)
+        values, scale, _ = quantize(single, bits=bits, group_size=layer.group_size or None)
         layer.weight.copy_(pack_int4(values) if bits == 4 else values)
         layer.scale.copy_(scale.view_as(layer.scale))
-        if layer.bias is not None:
+        if layer.bias is not None and bias is not None:
             layer.bias.detach().copy_(bias.detach())
             layer.bias.requires_grad_(bias.requires_grad)
         return layer.train(linear.training)
+
+    @property
+    def weight(self) -> Tensor:
+        """The buffer, in a form that torch's transformer layers do not take for a float one."""
+        if "weight" not in self._buffers:
+            raise AttributeError("weight")
+        return LayerWeight.of(self, self._plain_weight(None))
+
+    @torch.jit.unused
+    def _plain_weight(self, function: Any) -> Tensor:
+        return self._buffers["weight"]  # type: ignore[return-value]
+
+    def _encoding(self) -> tuple[str, ...]:
+        return "weight", "scale"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         # model.half() would round the scales, and flush the small ones to 0.
@@ -78,14 +104,24 @@ class QuantizedLinear(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """`[..., in_features]` to `[..., out_features]`, in the type of x."""
-        if x.dim() == 0 or x.size(-1) != self.in_features:
-            raise RuntimeError(f"x must have shape [..., {self.in_features}], got {list(x.shape)}")
+        return self._linear(x, self.bias)
+
+    def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        weight = self.weight if torch.jit.is_scripting() else self._plain_weight(None)
+        rows = as_rows(x, self.in_features)
         out = torch.ops.torch_ops._quantized_linear(
-            x.unsqueeze(0).flatten(0, -2),
-            self.weight,
-            self.scale,
-            self.bias,
-            self.bits,
-            self.group_size,
+            rows, weight, self.scale, bias, self.bits, self.group_size
         )
         return out.view(list(x.shape[:-1]) + [self.out_features])  # noqa: RUF005
+
+
+def _check_range(weight: Tensor, single: Tensor) -> None:
+    overflows = (single.isinf() & weight.isfinite()).any()
+    underflows = (
+        weight.ne(0).any(1) & (single.abs() < 127 * torch.finfo(torch.float32).tiny).all(1)
+    ).any()
+    if overflows or underflows:
+        raise RuntimeError(
+            "the weight of linear must be within the range of float32, which the scales have, got "
+            f"magnitudes from {weight.abs().min():.3g} to {weight.abs().max():.3g}"
+        )

@@ -19,6 +19,30 @@ def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
         )
 
 
+# Options of Open3D's other layers, of ours and of torch's, which would change the result.
+_OPTIONS = {
+    *(
+        "metric",
+        "ignore_query_point",
+        "return_distances",
+        "normalize_distances",
+        "max_neighbors",
+        "period",
+    ),
+    *("radius_search_metric", "radius_search_ignore_query_points", "use_dense_layer_for_center"),
+    *("align_corners", "coordinate_mapping", "interpolation", "window", "window_function", "bias"),
+    *("stride", "padding", "dilation", "groups", "dimensions", "device", "dtype"),
+}
+
+
+def refuse_options(layer: object, further: dict[str, Any]) -> None:
+    """Open3D's layers swallow any keyword. Harmless ones, such as `name`, are accepted."""
+    if options := sorted(_OPTIONS & further.keys()):
+        raise TypeError(
+            f"{type(layer).__name__} has no option {options[0]}, which Open3D ignores silently"
+        )
+
+
 def constant(tensor: Tensor) -> Tensor:
     """Open3D differentiates by features and filters alone, and models were tuned on that."""
     return tensor.detach() if tensor.requires_grad else tensor

@@ -1,4 +1,4 @@
-"""Open3D's convolution layers. They ignore further keyword arguments."""
+"""Open3D's convolution layers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops.open3d._arguments import scalar
+from torch_ops._arguments import real, sizes_of, whole
+from torch_ops.nn._state import CheckedLayer
+from torch_ops.open3d._arguments import refuse_options, scalar
 from torch_ops.open3d._convolutions import continuous_conv, continuous_conv_transpose
 from torch_ops.open3d._search_layers import FixedRadiusSearch, RadiusSearch
 from torch_ops.open3d.classes import RaggedTensor, unpacked
@@ -26,15 +28,16 @@ def _given(tensor: Tensor | None = None) -> Tensor:
     return _ABSENT if tensor is None else tensor
 
 
-def _lengths(value: Any, positions: Tensor) -> Tensor:
+def _lengths(value: Any, name: str, positions: Tensor) -> Tensor:
     """A number stays on the CPU, where the operators read it without waiting."""
     dtype = torch.promote_types(positions.dtype, torch.float32)
     if isinstance(value, Tensor):
         return value.detach().to(dtype)
-    return torch.as_tensor(value, dtype=dtype, device="cpu")
+    is_array = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+    return torch.as_tensor(value if is_array else real(value, name), dtype=dtype, device="cpu")
 
 
-class _Convolution(torch.nn.Module):
+class _Convolution(CheckedLayer):
     offset: Tensor
 
     def _make_state(
@@ -50,7 +53,8 @@ class _Convolution(torch.nn.Module):
         offset: Any,
         allow_tf32: bool,
     ) -> None:
-        if len(kernel_size) != 3:
+        in_channels, filters = whole(in_channels, "in_channels"), whole(filters, "filters")
+        if len(sizes_of(kernel_size, "kernel_size", 1)) != 3:
             raise ValueError(f"kernel_size must hold the sizes along z, y and x, got {kernel_size}")
         self.in_channels = in_channels
         self.filters = filters
@@ -128,6 +132,7 @@ class ContinuousConv(_Convolution):
         **kwargs: Any,
     ) -> None:
         super().__init__()
+        refuse_options(self, kwargs)
         self.align_corners = align_corners
         self.coordinate_mapping = coordinate_mapping
         self.interpolation = interpolation
@@ -190,19 +195,24 @@ class ContinuousConv(_Convolution):
         user_neighbors_importance: Tensor | None = None,
     ) -> Tensor:
         """It searches within half the extent, unless given lists; those get no window."""
-        extents = _lengths(extents, inp_positions)
+        extents = _lengths(extents, "extents", inp_positions)
         index, row_splits, importance = (
             user_neighbors_index,
             user_neighbors_row_splits,
             user_neighbors_importance,
         )
-        searches = index is None or row_splits is None
+        searches = index is None and row_splits is None and importance is None
+        if not searches and (index is None or row_splits is None):
+            raise RuntimeError(
+                "user_neighbors_index and user_neighbors_row_splits must be given together, and "
+                "user_neighbors_importance only with both"
+            )
         if searches:
             importance = self._search(inp_positions, out_positions, extents)
             index, row_splits, _ = self.nns
         out = self._convolve(
             continuous_conv,
-            not searches,
+            not searches or extents.is_cuda,
             out_positions=out_positions,
             extents=extents if extents.dim() > 1 else extents.reshape(-1, 1),
             inp_positions=inp_positions,
@@ -237,6 +247,7 @@ class _SparseConvolution(_Convolution):
         **kwargs: Any,
     ) -> None:
         super().__init__()
+        refuse_options(self, kwargs)
         if len(set(kernel_size)) != 1:
             raise ValueError(f"kernel_size must be cubic, got {kernel_size}")
         if offset is None:
@@ -261,7 +272,7 @@ class _SparseConvolution(_Convolution):
         """The points under each centre's filter, and the filter's extent."""
         points, points_row_splits = unpacked(cloud)
         queries, queries_row_splits = unpacked(centres)
-        size = _lengths(voxel_size, points)
+        size = _lengths(voxel_size, "voxel_size", points)
         if size.numel() != 1:
             raise RuntimeError(
                 f"voxel_size must be one number, got invalid shape {list(size.shape)}"
@@ -288,7 +299,7 @@ class _SparseConvolution(_Convolution):
         positions, row_splits = unpacked(out_positions)
         out = self._convolve(
             operator,
-            False,
+            values["extents"].is_cuda,
             inp_features=unpacked(inp_features)[0],
             inp_positions=unpacked(inp_positions)[0],
             out_positions=positions,

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ops._arguments import whole
 from torch_ops.open3d._arguments import check_shape, constant, result_type
 from torch_ops.segments import segment_reduce
 
@@ -27,7 +28,7 @@ def invert_neighbors_list(
             "inp_neighbors_attributes", attributes, len(inp_neighbors_index), *attributes.shape[1:]
         )
     index, row_splits, edges = torch.ops.torch_ops.invert_neighbors(
-        inp_neighbors_index, inp_neighbors_row_splits, int(num_points)
+        inp_neighbors_index, inp_neighbors_row_splits, whole(num_points, "num_points")
     )
     if len(attributes) > 0:
         attributes = attributes[edges]

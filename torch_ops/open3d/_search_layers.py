@@ -1,10 +1,11 @@
-"""Open3D's search layers. They hold no state, and ignore further keyword arguments."""
+"""Open3D's search layers. They hold no state."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_ops.open3d._arguments import refuse_options
 from torch_ops.open3d._searches import fixed_radius_search, knn_search, radius_search
 from torch_ops.open3d.classes import RaggedTensor, unpacked
 
@@ -19,6 +20,7 @@ class _Search(torch.nn.Module):
         **kwargs: Any,
     ) -> None:
         super().__init__()
+        refuse_options(self, kwargs)
         self.metric = metric
         self.ignore_query_point = ignore_query_point
         self.return_distances = return_distances
@@ -40,7 +42,7 @@ class FixedRadiusSearch(_Search):
         index_dtype: torch.dtype = torch.int32,
         **kwargs: Any,
     ) -> None:
-        super().__init__(metric, ignore_query_point, return_distances, index_dtype)
+        super().__init__(metric, ignore_query_point, return_distances, index_dtype, **kwargs)
         self.max_hash_table_size = max_hash_table_size
 
     def forward(
@@ -81,7 +83,7 @@ class RadiusSearch(_Search):
         index_dtype: torch.dtype = torch.int32,
         **kwargs: Any,
     ) -> None:
-        super().__init__(metric, ignore_query_point, return_distances, index_dtype)
+        super().__init__(metric, ignore_query_point, return_distances, index_dtype, **kwargs)
         self.normalize_distances = normalize_distances
 
     def forward(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ops._arguments import as_tensor
+from torch_ops._arguments import as_tensor, whole
 from torch_ops.open3d._arguments import check_shape, constant, result_type, scalar
 
 _FIELDS = ("neighbors_index", "neighbors_row_splits", "neighbors_distance")
@@ -100,7 +100,7 @@ def fixed_radius_search(
     return_distances: bool = False,
 ) -> Any:
     """The points at a distance of at most `radius`."""
-    bound = constant(as_tensor(radius))
+    bound = constant(as_tensor(radius, "radius", points))
     if bound.numel() != 1:
         raise RuntimeError(f"radius must be one number, got invalid shape {list(bound.shape)}")
     bound = scalar(bound if bound.is_cpu else bound.to(points.device))
@@ -130,7 +130,7 @@ def radius_search(
     normalize_distances: bool = False,
 ) -> Any:
     """The points at a distance of less than each query's radius."""
-    check_shape("radii", radii, len(queries))
+    check_shape("radii", as_tensor(radii, "radii", points), len(queries))
     radii = constant(radii).to(points)
     lists = _search(
         torch.ops.torch_ops.radius_search,
@@ -170,7 +170,7 @@ def knn_search(
         torch.ops.torch_ops.knn_search,
         points,
         queries,
-        int(k),
+        whole(k, "k"),
         metric,
         False,
         points_row_splits,

@@ -110,6 +110,14 @@ def unpacked(
     cloud: Tensor | RaggedTensor, row_splits: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """The values and row splits of a layer's argument."""
+    if (
+        isinstance(cloud, RaggedTensor)
+        and row_splits is not None
+        and not torch.equal(row_splits.cpu(), cloud.row_splits.cpu())
+    ):
+        raise RuntimeError(
+            "a RaggedTensor brings its own row splits, but others were given beside it"
+        )
     return (
         (cloud.values, cloud.row_splits) if isinstance(cloud, RaggedTensor) else (cloud, row_splits)
     )

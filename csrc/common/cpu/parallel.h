@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <mutex>
+#include <vector>
 
 #include "common/context.h"
 
@@ -60,6 +62,18 @@ void parallel_for_wide(int64_t count, int64_t grain, const Body& body) {
 #endif
   parallel_for(count, grain, body);
 }
+
+// The rows that a parallel loop passes over, since they are too long for one thread. All threads
+// share each of them afterwards.
+struct LongRows {
+  std::mutex mutex;
+  std::vector<int64_t> rows;
+
+  void add(int64_t row) {
+    const std::scoped_lock lock(mutex);
+    rows.push_back(row);
+  }
+};
 
 // Calls body(i) for each i in [0, count). cuda/launch.cuh has the twin.
 template <class Body>

@@ -84,6 +84,17 @@ void launch_dependent(const CudaContext& context, void (*kernel)(Params...), Gri
   check_cuda(cudaLaunchKernelEx(&config, kernel, args...));
 }
 
+// For a kernel that synchronises its whole grid, which must fit on the GPU at once.
+template <class... Params, class... Args>
+void launch_cooperative(const CudaContext& context, void (*kernel)(Params...), Grid grid,
+                        const Args&... args) {
+  cudaLaunchAttribute attribute{.id = cudaLaunchAttributeCooperative};
+  attribute.val.cooperative = 1;
+  const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), 0,
+                                  context.stream,    &attribute,         1};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, args...));
+}
+
 __device__ inline void wait_for_predecessor() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();

@@ -1,16 +1,20 @@
 // A thread takes whole rows, a batch of edges at a time: it reads their geometry, maps it with one
-// SIMD lane to an edge, and adds their features to the patch with one lane to a channel.
+// SIMD lane to an edge, and adds their features to the patch with one lane to a channel. All
+// threads share a long row.
 #include <algorithm>
 #include <array>
+#include <vector>
 
 #include "common/cpu/parallel.h"
 #include "common/cpu/simd.h"
-#include "continuous_conv/edges.h"
+#include "continuous_conv/edge_terms.h"
 
 namespace torch_ops::continuous_conv {
 namespace {
 
 constexpr int kBatch = 64;
+constexpr int kRun =
+    2 * kBatch;  // edges that are summed in float32, before their sum joins a float64 one
 constexpr int kNarrow = 4;  // the lanes of a vector for few channels
 constexpr int kWide = 8;
 
@@ -34,6 +38,18 @@ struct Batch {
           static_cast<const char*>(p.features.data) + greater(edge.column, 0) * feature_bytes;
       for (int64_t at = 0; at < std::min<int64_t>(feature_bytes, 256); at += 64)
         __builtin_prefetch(feature + at);
+    }
+  }
+
+  // For a geometry in motion, in place of read and find_corners.
+  void read_terms(const Geometry& g, int64_t i, int64_t first, int64_t end) {
+    size = static_cast<int>(std::min<int64_t>(kBatch, end - first));
+    for (int e = 0; e < size; ++e) {
+      const EdgeTerms<A> terms = edge_terms<A>(g, i, first + e);
+      const Corners<A> corners(g, terms.t);
+      column[e] = terms.column;
+      for (int c = 0; c < 8; ++c)
+        corner_cell[c][e] = corners.cell(c), corner_weight[c][e] = terms.weights[c];
     }
   }
 
@@ -98,34 +114,81 @@ void add_features(const Batch<A>& batch, const T* features, int64_t channels, in
 }
 
 template <class T>
-void build_rows(const PatchParams p, int64_t begin, int64_t end) {
+struct Builder {
   using A = Acc<T>;
-  const auto* features = static_cast<const T*>(p.features.data);
-  const int64_t channels = p.features.channels;
+  const PatchParams p;
   const int64_t length = p.geometry.cells() * p.layout.width;
-  Batch<A> batch;
+  Batch<A> batch{};
+
+  A* patch(int64_t n) const { return static_cast<A*>(p.patches) + n * length; }
+
+  void sum_run(int64_t i, Row edges, A* out) {
+    const auto* features = static_cast<const T*>(p.features.data);
+    const int64_t channels = p.features.channels;
+    std::fill_n(out, length, edges.valid ? 0 : poison<A>());
+    for (int64_t first = edges.begin; first < edges.end; first += kBatch) {
+      if (p.geometry.motion != nullptr) {
+        batch.read_terms(p.geometry, i, first, edges.end);
+      } else {
+        batch.read(p, channels * int64_t{sizeof(T)}, i, first, edges.end);
+        batch.find_corners(p.geometry);
+      }
+      if (p.layout.width == kNarrow) {
+        add_features<kNarrow>(batch, features, channels, kNarrow, out);
+      } else {
+        add_features<kWide>(batch, features, channels, p.layout.width, out);
+      }
+    }
+  }
+
+  // `run` is scratch memory for a patch.
+  void sum_runs(int64_t i, Row edges, A* run, double* totals) {
+    std::fill_n(totals, length, 0);
+    for (int64_t first = edges.begin; first < edges.end; first += kRun) {
+      sum_run(i, {first, std::min(first + kRun, edges.end), true}, run);
+      for (int64_t at = 0; at < length; ++at) totals[at] += run[at];
+    }
+  }
+};
+
+// The number of parts depends on the shapes alone, and so do the result's bits.
+template <class T>
+void build_long_row(const PatchParams& p, int64_t n) {
+  const Builder<T> whole{p};
+  const Row row = p.geometry.lists.row(p.chunk[n]);
+  const int64_t length = whole.length;
+  const int64_t parts =
+      std::clamp<int64_t>(std::min(row.size() / (2 * int64_t{kRun}), (1 << 23) / length), 1, 64);
+  std::vector<double> totals(parts * length);
+  parallel_for(parts, 1, [&](int64_t part, int64_t /*end*/) {
+    std::vector<Acc<T>> run(length);
+    Builder<T>{p}.sum_runs(p.chunk[n], row.part(part, parts), run.data(), &totals[part * length]);
+  });
+  for (int64_t part = 1; part < parts; ++part) {
+    for (int64_t at = 0; at < length; ++at) totals[at] += totals[part * length + at];
+  }
+  std::copy_n(totals.begin(), length, whole.patch(n));
+}
+
+template <class T>
+void build_rows(const PatchParams& p, int64_t begin, int64_t end, LongRows& long_rows) {
+  Builder<T> builder{p};
+  std::vector<double> totals;
   for (int64_t n = begin; n < end; ++n) {
     const Row row = p.geometry.lists.row(p.chunk[n]);
-    A* patch = static_cast<A*>(p.patches) + n * length;
-    std::fill_n(patch, length, row.valid ? 0 : poison<A>());
-    for (int64_t first = row.begin; first < row.end; first += kBatch) {
-      batch.read(p, channels * int64_t{sizeof(T)}, p.chunk[n], first, row.end);
-      batch.find_corners(p.geometry);
-      if (p.layout.width == kNarrow) {
-        add_features<kNarrow>(batch, features, channels, kNarrow, patch);
-      } else {
-        add_features<kWide>(batch, features, channels, p.layout.width, patch);
-      }
+    if (row.size() <= kRun) {
+      builder.sum_run(p.chunk[n], row, builder.patch(n));
+    } else if (row.size() <= p.geometry.longest_row) {
+      totals.resize(builder.length);
+      builder.sum_runs(p.chunk[n], row, builder.patch(n), totals.data());
+      std::copy(totals.begin(), totals.end(), builder.patch(n));
+    } else {
+      long_rows.add(n);
     }
   }
 }
 
 }  // namespace
-
-PatchLayout patch_layout(const CpuContext& /*context*/, DType dtype, int64_t channels) {
-  return {dtype == DType::Double ? DType::Double : DType::Float,
-          channels <= kNarrow ? kNarrow : ceil_div(channels, kWide) * kWide};
-}
 
 PointRows<const void*> patch_features(const CpuContext& /*context*/, const Geometry& /*geometry*/,
                                       PointRows<const void*> features, PatchLayout /*layout*/) {
@@ -134,8 +197,10 @@ PointRows<const void*> patch_features(const CpuContext& /*context*/, const Geome
 
 void build_patches(const CpuContext& /*context*/, const PatchParams& p) {
   dispatch_floats(p.features.dtype, [&]<class T>(T) {
+    LongRows long_rows;
     parallel_for(p.chunk.size, 16,
-                 [&](int64_t begin, int64_t end) { build_rows<T>(p, begin, end); });
+                 [&](int64_t begin, int64_t end) { build_rows<T>(p, begin, end, long_rows); });
+    for (const int64_t n : long_rows.rows) build_long_row<T>(p, n);
   });
 }
 

@@ -16,11 +16,6 @@ constexpr auto kEachElement = [](int64_t rows, int64_t channels, const auto& bod
 
 }  // namespace
 
-// Small enough for the patches to be in cache when the matrix product reads them.
-int64_t chunk_bytes(const CpuContext& /*context*/) {
-  return int64_t{4 << 20} * lesser(greater(thread_count(), 2), 64);
-}
-
 void load_rows(const CpuContext& /*context*/, const LoadParams& p) {
   load_rows_with(p, kEachElement);
 }

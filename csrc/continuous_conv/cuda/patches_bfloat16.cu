@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kSide, 8)
   const int64_t n = blockIdx.x / channel_tiles / cell_tiles;
   const int width = static_cast<int>(p.layout.width);
   const int64_t i = p.chunk[n];
-  const Row row = g.lists.row(i);
+  const Row row = g.short_row(i);
 
   Sums sums{};
   if (!row.valid) sums.at[0][0][0] = poison<float>();

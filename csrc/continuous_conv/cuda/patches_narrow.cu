@@ -12,6 +12,8 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kSide = 4;
+static_assert(kSide == kNarrowSide);
+constexpr int kRun = 4 * kWarp;  // edges that are summed apart, so that a row keeps its digits
 using Quad = Pack<float, 4>;
 
 struct Factors {
@@ -20,16 +22,12 @@ struct Factors {
   Quad padding;          // spreads the lanes' stores over the banks
 };
 
+// Writes the patch of some edges of the chunk's n-th row, or adds it to what this warp wrote
+// before.
 template <int kQuads>
-__global__ void __launch_bounds__(kWarps* kWarp)
-    narrow_patches_kernel(const __grid_constant__ PatchParams p) {
-  __shared__ Factors of_warp[kWarps][kWarp];
-  Factors* factors = of_warp[threadIdx.x / kWarp];
+__device__ void sum_run(const PatchParams& p, int64_t n, int64_t i, Row row, bool adds,
+                        Factors* factors) {
   const Geometry& g = p.geometry;
-  const int64_t n = global_thread_id() / kWarp;
-  if (n >= p.chunk.size) return;
-  const int64_t i = p.chunk[n];
-  const Row row = g.lists.row(i);
   const Vector<float> centre = row_position<float>(g, i);
   const int half = lane_id() / 16, z = lane_id() / kSide % kSide, y = lane_id() % kSide;
 
@@ -93,18 +91,31 @@ __global__ void __launch_bounds__(kWarps* kWarp)
         total.at[c] =
             (half == 0 ? even : odd) + __shfl_xor_sync(kAllLanes, half == 0 ? odd : even, 16);
       }
-      if (z < g.size[2] && y < g.size[1] && x + half < g.size[0])
-        line[(x + half) * kQuads + q] = total;
+      if (z >= g.size[2] || y >= g.size[1] || x + half >= g.size[0]) continue;
+      Quad& out = line[(x + half) * kQuads + q];
+      const Quad before = adds ? out : Quad{};
+      for (int c = 0; c < 4; ++c) total.at[c] += before.at[c];
+      out = total;
     }
   }
 }
 
-}  // namespace
-
-bool takes_narrow_patches(const PatchParams& p) {
-  const int* size = p.geometry.size;
-  return p.layout.width <= 8 && max(max(size[0], size[1]), size[2]) <= kSide;
+template <int kQuads>
+__global__ void __launch_bounds__(kWarps* kWarp)
+    narrow_patches_kernel(const __grid_constant__ PatchParams p) {
+  __shared__ Factors factors[kWarps][kWarp];
+  const int64_t n = global_thread_id() / kWarp;
+  if (n >= p.chunk.size) return;
+  const int64_t i = p.chunk[n];
+  const Row row = p.geometry.short_row(i);
+  int64_t first = row.begin;
+  do {
+    sum_run<kQuads>(p, n, i, {first, lesser(first + kRun, row.end), row.valid}, first > row.begin,
+                    factors[threadIdx.x / kWarp]);
+  } while ((first += kRun) < row.end);
 }
+
+}  // namespace
 
 void build_narrow_patches(const CudaContext& context, const PatchParams& p) {
   launch(context, p.layout.width == 4 ? narrow_patches_kernel<1> : narrow_patches_kernel<2>,

@@ -13,8 +13,6 @@
 namespace torch_ops::continuous_conv {
 namespace {
 
-constexpr int kMaxSide = 6;
-constexpr int kMaxLine = 8;
 constexpr int kKeyShift = 16;
 
 template <int kPerLane>
@@ -228,14 +226,15 @@ __global__ void __launch_bounds__(most_warps(kWide * kHigh * kPerLane) * kWarp, 
   auto* writers = reinterpret_cast<PlaneWriter<kWide, kHigh, kPerLane>*>(staged + block_warps);
   const int warp_id = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const Builder<kWide, kHigh, kPerLane> builder{p, staged[warp_id], writers[warp_id]};
-  const Lists& lists = p.geometry.lists;
+
   const int64_t warps = int64_t{gridDim.x} * block_warps;
   const int64_t warp = int64_t{blockIdx.x} * block_warps + warp_id;
+  builder.writer.start();
   if (lane_id() < 2) builder.staged.tags[kBatch + lane_id()] = ~0U << kKeyShift;
 
   const bool has_row = warp + lane_id() * warps < p.chunk.size;
   const int32_t own_i = has_row ? p.chunk[warp + lane_id() * warps] : 0;
-  Row own = has_row ? lists.row(own_i) : Row{0, 0, true};
+  Row own = has_row ? p.geometry.short_row(own_i) : Row{0, 0, true};
   if (!own.valid) --own.end;  // its count of -1 marks it, since no register is free for a flag
 
   start_dependents();
@@ -256,7 +255,8 @@ __global__ void __launch_bounds__(most_warps(kWide * kHigh * kPerLane) * kWarp, 
                        builder.high(),
                        builder.width(),
                        min(builder.width() - channel, builder.kChannels),
-                       adds};
+                       adds,
+                       adds || count == kBatch};
     if (has_batch) {
       if (count < 0) sums[0][0][0].at[0] = poison<float>();
       if (adds) builder.writer.flush();
@@ -299,23 +299,17 @@ void run(const CudaContext& context, const PatchParams& p) {
 }
 
 bool is_flat(const Geometry& g) {
-  return g.size[2] == 1 && g.size[0] <= kMaxLine;
+  return g.size[2] == 1 && g.size[0] <= kSortedLine;
 }
 
 }  // namespace
 
-bool takes_sorted_patches(const PatchParams& p) {
-  return (is_flat(p.geometry) || max(p.geometry.size[0], p.geometry.size[1]) <= kMaxSide) &&
-         p.layout.width <= 1 << 24 && p.geometry.lists.columns > 0 &&
-         p.geometry.lists.columns * p.layout.width < int64_t{4} << 32;
-}
-
 void build_sorted_patches(const CudaContext& context, const PatchParams& p) {
-  if (is_flat(p.geometry)) return run<kMaxLine, 1>(context, p);
+  if (is_flat(p.geometry)) return run<kSortedLine, 1>(context, p);
   const int side = max(p.geometry.size[0], p.geometry.size[1]);
   if (side <= 3) return run<3, 3>(context, p);
   if (side == 4) return run<4, 4>(context, p);
-  side == 5 ? run<5, 5>(context, p) : run<kMaxSide, kMaxSide>(context, p);
+  side == 5 ? run<5, 5>(context, p) : run<kSortedSide, kSortedSide>(context, p);
 }
 
 }  // namespace torch_ops::continuous_conv

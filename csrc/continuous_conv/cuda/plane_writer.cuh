@@ -13,9 +13,10 @@ struct PlaneTarget {
   float* data;  // of the first cell, at the tile's first channel
   int wide;
   int high;
-  int width;     // from cell to cell
-  int channels;  // of the tile
-  bool adds;     // to what this warp has written there before
+  int width;        // from cell to cell
+  int channels;     // of the tile
+  bool adds;        // to what this warp has written there before
+  bool is_partial;  // whether this sum or a later one may add
 };
 
 // It lives in shared memory. All lanes call its functions together.
@@ -24,10 +25,39 @@ struct PlaneWriter {
   using Lane = Pack<float, kPerLane>;
   using Plane = Lane[kHigh][kWide];
 
-  static int bytes(int architecture) { return architecture >= 90 ? sizeof(Plane) * kWarp : 0; }
+  static int bytes(int architecture) { return architecture >= 90 ? sizeof(Plane) * kWarp + 16 : 0; }
 
 #if __CUDA_ARCH__ >= 900
   alignas(16) Lane staged[kHigh * kWide * kWarp];
+
+  alignas(16) int is_tiny;
+
+  __device__ void start() {
+    if (lane_id() == 0) is_tiny = 0;
+  }
+
+  // TMA flushes subnormal numbers as it adds. That matters only where all of a channel's sums are
+  // below 2^-95, which their joint bits show. Once a warp has seen such sums, it adds by itself.
+  __device__ void watch_for_tiny(const Plane& plane) {
+#pragma unroll
+    for (int c = 0; c < kPerLane; ++c) {
+      uint32_t bits = 0;
+#pragma unroll
+      for (int cell = 0; cell < kHigh * kWide; ++cell)
+        bits |= __float_as_uint(plane[cell / kWide][cell % kWide].at[c]);
+      if ((bits << 1) - 1 < (32U << 24) - 1) atomicOr(&is_tiny, 1);
+    }
+  }
+
+  __device__ void add_to_staged(const PlaneTarget& to) {
+    auto* sums = reinterpret_cast<float*>(staged);
+#pragma unroll 1
+    for (int cell = 0; cell < to.wide * to.high; ++cell) {
+#pragma unroll 1
+      for (int c = lane_id(); c < to.channels; c += kWarp)
+        sums[cell * to.channels + c] += __ldcg(to.data + cell * to.width + c);
+    }
+  }
 
   // Waits until what was written has arrived.
   __device__ void flush() const { ptx::cp_async_bulk_wait_group(ptx::n32_t<0>{}); }
@@ -48,6 +78,12 @@ struct PlaneWriter {
               plane[cell / kWide][cell % kWide];
       }
     }
+    bool adds = to.adds;
+    if (to.is_partial) {
+      watch_for_tiny(plane);
+      __syncwarp();
+      if (__any_sync(kAllLanes, adds && is_tiny != 0)) add_to_staged(to), adds = false;
+    }
     fence_async_proxy();
     __syncwarp();
 
@@ -58,7 +94,7 @@ struct PlaneWriter {
 
 #pragma unroll 1
     for (int cell = lane_id(); cell < (is_whole ? 1 : cells); cell += kWarp) {
-      if (to.adds) {
+      if (adds) {
         tma_add(to.data + cell * to.width, staged + cell * lanes, bytes);
       } else {
         // Otherwise the patches would push the features out of L2.
@@ -68,6 +104,7 @@ struct PlaneWriter {
     ptx::cp_async_bulk_commit_group();
   }
 #else
+  __device__ void start() const {}
   __device__ void flush() const {}
 
   __device__ void write(const Plane& plane, const PlaneTarget& to) const {

@@ -1,28 +1,9 @@
-// The order in which rows are visited, and copies of rows for the other kernels.
-#include <cub/device/device_radix_sort.cuh>
-
+// Copies of rows for the other kernels.
 #include "common/cuda/launch.cuh"
 #include "continuous_conv/rows.h"
 
 namespace torch_ops::continuous_conv {
 namespace {
-
-constexpr int kBitsPerAxis = 8;
-
-// A row's place on a Z-order curve over cells of half the first extent. The curve repeats in space,
-// so it needs no bounding box; any key is a valid one.
-template <class T>
-__device__ uint32_t curve_key(const Geometry& g, int64_t i) {
-  const T scale =
-      g.extents != nullptr ? 2 / *static_cast<const T*>(g.extents) : static_cast<T>(g.scale);
-  uint32_t key = 0;
-  for (int a = 0; a < 3; ++a) {
-    const auto cell = static_cast<uint32_t>(
-        __double2ll_rd(static_cast<const T*>(g.row_positions)[3 * i + a] * scale));
-    for (int bit = 0; bit < kBitsPerAxis; ++bit) key |= (cell >> bit & 1) << (3 * bit + a);
-  }
-  return key;
-}
 
 template <class Body>
 __global__ void each_element_kernel(int64_t rows, int64_t channels, int lanes, Body body) {
@@ -55,26 +36,6 @@ auto each_element(const CudaContext& context) {
 }
 
 }  // namespace
-
-// Large enough to hide the tail of each launch, and within the limit of 1 GB on scratch memory.
-int64_t chunk_bytes(const CudaContext&) {
-  return 640 << 20;
-}
-
-void spatial_order(const CudaContext& context, const Geometry& g, DType dtype, int32_t* order) {
-  const int64_t rows = g.lists.rows;
-  auto* keys = context.scratch<uint32_t>(2 * rows);
-  auto* unsorted = context.scratch<int32_t>(rows);
-  for_each(context, rows, [=] __device__(int64_t i) {
-    keys[i] = dtype == DType::Double ? curve_key<double>(g, i) : curve_key<float>(g, i);
-    unsorted[i] = static_cast<int32_t>(i);
-  });
-  run_cub(context, [&](void* scratch, size_t& bytes) {
-    return cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, keys + rows, unsorted, order,
-                                           static_cast<uint32_t>(rows), 0, 3 * kBitsPerAxis,
-                                           context.stream);
-  });
-}
 
 PointRows<const void*> patch_features(const CudaContext& context, const Geometry& g,
                                       PointRows<const void*> in, PatchLayout layout) {

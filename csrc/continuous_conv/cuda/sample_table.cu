@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kLanes = 16;
+constexpr int kRun = 16;  // a lane's edges that are summed apart, so that a row keeps its digits
 using Cell = Pack<float, TableParams::kWidth>;
 
 template <class T>
@@ -19,9 +20,10 @@ __global__ void __launch_bounds__(kThreads)
   const int member = threadIdx.x % kLanes;
   const bool has_row = n < g.lists.rows;
   const int64_t i = has_row ? Chunk{p.order, 0, 0}[n] : 0;
-  const Row row = has_row ? g.lists.row(i) : Row{0, 0, true};
+  const Row row = has_row ? g.short_row(i) : Row{0, 0, true};
 
-  Cell sum{};
+  Cell sum{}, run{};
+  int in_run = 0;
   for (int64_t k = row.begin + member; k < row.end; k += kLanes) {
     const Edge<float> edge = read_edge<float>(g, i, k);
     const Sample<float> sample = sample_of(g, edge);
@@ -35,12 +37,14 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int c = 0; c < 8; ++c) {
       for (int o = 0; o < TableParams::kWidth; ++o)
-        sum.at[o] += sample.weight * corners.weight(c) * values[c].at[o];
+        run.at[o] += sample.weight * corners.weight(c) * values[c].at[o];
     }
+    if (++in_run % kRun != 0) continue;
+    for (int o = 0; o < TableParams::kWidth; ++o) sum.at[o] += run.at[o], run.at[o] = 0;
   }
 #pragma unroll
   for (int o = 0; o < TableParams::kWidth; ++o) {
-    sum.at[o] = sum_lanes(sum.at[o], kLanes);
+    sum.at[o] = sum_lanes(sum.at[o] + run.at[o], kLanes);
     if (has_row && member == o && o < p.out.channels)
       static_cast<T*>(p.out.data)[i * p.out.channels + o] = row.valid ? T(sum.at[o]) : poison<T>();
   }

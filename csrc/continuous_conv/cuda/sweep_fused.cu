@@ -6,7 +6,6 @@
 // tile take several passes.
 #include "common/cuda/wgmma.cuh"
 #include "continuous_conv/cuda/fused_edges.cuh"
-#include "continuous_conv/cuda/launchers.h"
 
 namespace torch_ops::continuous_conv {
 namespace {
@@ -20,6 +19,11 @@ constexpr int kOutputs = 64;  // of a warpgroup
 constexpr int kBatchCells = 4;
 constexpr int kBatchSteps = kBatchCells * kChannels / 16;
 constexpr int kSliceBatches = kPlanes * kCells / kBatchCells;
+
+static_assert(kPlanes == kFusedSlicePlanes && kCells == kFusedSliceCells &&
+              kChannels == kFusedSliceChannels && kOutputs == kFusedOutputs);
+static_assert(2 * (kColumnsBytes + kLineBytes * kFusedSides) <= kRowBytes,
+              "a pass has room for two steps");
 
 struct alignas(1024) Shared {
   union {
@@ -86,9 +90,9 @@ struct RowFetch {
   // Also brings the start of the row's list into L2.
   __device__ void finish(const Geometry& g, Edges& out) const {
     const Indices& all = g.lists.splits;
-    const Row found =
-        row < 0 ? Row{0, 0, true}
-                : g.lists.checked_row(row, all.widened(splits[0]), all.widened(splits[1]));
+    const Row found = row < 0 ? Row{0, 0, true}
+                              : g.unless_long(g.lists.checked_row(row, all.widened(splits[0]),
+                                                                  all.widened(splits[1])));
     if (lane_id() % kStep == 0)
       out = {row, static_cast<int32_t>(found.begin),
              found.valid ? static_cast<int32_t>(found.size()) : -1};
@@ -344,20 +348,8 @@ Slices slices_of(const Geometry& g, int64_t channels) {
 
 }  // namespace
 
-// Each tile of rows reads the whole filter, which therefore has to stay in L2.
-bool takes_fused_sweep(const SweepParams& p) {
-  const Geometry& g = p.geometry;
-  constexpr int64_t kMaxBatches = (32 << 20) / sizeof(FilterBatch);
-  return p.filter_result.data == nullptr && 2 * step_bytes(g) <= kRowBytes && g.lists.columns > 0 &&
-         g.lists.entries < 2'000'000'000 && p.column_values.channels <= kMaxBatches * kChannels &&
-         g.lists.columns * (p.column_values.channels + 8) < int64_t{4} << 32 &&
-         slices_of(g, p.column_values.channels).count() * ceil_div(p.outputs, kOutputs) *
-                 kSliceBatches <=
-             kMaxBatches;
-}
-
-void run_fused_sweep(const CudaContext& context, const SweepParams& p,
-                     PointRows<const void*> features) {
+void fused_sweep(const CudaContext& context, const SweepParams& p,
+                 PointRows<const void*> features) {
   const Geometry& g = p.geometry;
   const auto tiles = static_cast<int>(ceil_div(p.outputs, kOutputs));
   const Slices slices = slices_of(g, features.channels);

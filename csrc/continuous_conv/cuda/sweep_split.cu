@@ -1,17 +1,11 @@
 // A sweep with float32 patches on Hopper: chunks of patches in memory, and split_product.cuh.
-#include "continuous_conv/cuda/launchers.h"
 #include "continuous_conv/cuda/split_product.cuh"
+#include "continuous_conv/kernels.h"
 
 namespace torch_ops::continuous_conv {
 namespace {
 
-// Rows for a whole number of tiles on each multiprocessor, or of multiprocessors on each tile.
-int64_t chunk_rows(const CudaContext& context, int64_t row_bytes) {
-  const int64_t rows = greater<int64_t>(1, chunk_bytes(context) / row_bytes);
-  const int64_t tiles = rows / split::kRows, even = context.chip.multiprocessors;
-  if (tiles == 0) return rows;
-  return split::kRows * (tiles >= even ? tiles - tiles % even : even / ceil_div(even, tiles));
-}
+static_assert(split::kRows == kSplitRows && split::kColumns == kSplitColumns);
 
 __device__ float sum_splits(const split::Product& p, int64_t at) {
   float sum = 0;
@@ -91,18 +85,11 @@ struct SplitSweep {
 
 }  // namespace
 
-bool takes_split_sweep(const SweepParams& p, PatchLayout layout) {
-  return layout.dtype == DType::Float && p.geometry.cells() * layout.width <= 1 << 28;
-}
-
-void run_split_sweep(const CudaContext& context, const SweepParams& p,
-                     PointRows<const void*> features) {
+void split_sweep(const CudaContext& context, const SweepParams& p,
+                 PointRows<const void*> features) {
   const int64_t rows = p.geometry.lists.rows;
   const int64_t length = p.geometry.cells() * features.channels;
-  // A row's patch, its sums, and its values in two parts.
-  const int64_t row_bytes =
-      4 * (length + 3 * ceil_div(p.outputs, split::kColumns) * split::kColumns);
-  const int64_t size = lesser(rows, chunk_rows(context, row_bytes));
+  const int64_t size = p.plan.chunk_rows;
   const bool by_filter = p.filter_result.data != nullptr;
 
   auto* patches = context.scratch<float>(size * length);
@@ -118,9 +105,8 @@ void run_split_sweep(const CudaContext& context, const SweepParams& p,
     const split::Parts* filters = nullptr;
     for (int64_t first = 0; first < rows; first += size) {
       const Chunk chunk{p.order, first, lesser(size, rows - first)};
-      build_patches(
-          context,
-          {p.geometry, chunk, features, {DType::Float, features.channels}, patches, first > 0});
+      build_patches(context, {p.geometry, chunk, features, p.plan.layout, p.plan.patches.kernel,
+                              patches, first > 0});
       if (p.row_result != nullptr) {
         if (first == 0) filters = sweep.split_filters();
         sweep.store_row_results(chunk, filters, sums);

@@ -4,7 +4,8 @@
 namespace torch_ops::csr_spmv {
 namespace {
 
-constexpr int kRun = 256;  // entries that are summed apart, so that a long row keeps its digits
+constexpr int kRun = 256;     // entries that are summed apart, so that a long row keeps its digits
+constexpr int kLaneRun = 64;  // likewise, where one lane takes all of a run
 constexpr int kLanes = 8;
 
 template <class T>
@@ -74,9 +75,9 @@ struct Operands {
     using Lanes = Simd<A, kVector>;
     for (; first + kWidth <= k; first += kWidth) {
       Lanes sums[kWidth / kVector] = {};
-      for (int64_t from = begin; from < end; from += kRun) {
+      for (int64_t from = begin; from < end; from += kLaneRun) {
         Lanes run[kWidth / kVector] = {};
-        for (int64_t e = from; e < std::min(end, from + kRun); ++e) {
+        for (int64_t e = from; e < std::min(end, from + kLaneRun); ++e) {
           if (columns[e] < 0) [[unlikely]] {
             for (Lanes& sum : run) sum += poison<A>();
             continue;
@@ -152,7 +153,8 @@ Layout plan_layout(const CpuContext& /*context*/, const Context& /*lasting*/,
   return {};
 }
 
-const Faults* multiply(const CpuContext& context, const Product& p, const Layout& /*layout*/) {
+const Faults* multiply(const CpuContext& context, const Product& p, const Layout& /*layout*/,
+                       const Plan& /*plan*/) {
   auto* faults = context.scratch<Faults>(1);
   dispatch_floats(p.dtype, [&]<class T>(T) { *faults = multiply_as<T>(context, p); });
   return faults;

@@ -1,4 +1,4 @@
-// The CUDA kernels among which a Layout chooses.
+// The CUDA kernels among which a Plan chooses.
 #pragma once
 
 #include "csr_spmv/kernels.h"
@@ -13,6 +13,8 @@ void cut_tiles(const CudaContext&, const RowSplits&, int items, int32_t* cuts, F
 
 const Faults* multiply_vector(const CudaContext&, const Product&, const Layout&);
 const Faults* multiply_matrix(const CudaContext&, const Product&);
+
+void multiply_rows(const CudaContext&, const Product&, int lanes);
 
 // These two return an empty encoding if theirs does not suit the matrix.
 Slices plan_slices(const CudaContext&, const Context& lasting, const Lists&);

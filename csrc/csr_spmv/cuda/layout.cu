@@ -1,4 +1,4 @@
-// Chooses the kernel.
+// Tries the encodings on a structure, and launches a plan's kernel.
 #include "common/cuda/launch.cuh"
 #include "csr_spmv/cuda/launchers.h"
 #include "csr_spmv/merge_path.h"
@@ -42,15 +42,14 @@ Layout plan_layout(const CudaContext& context, const Context& lasting, const Lis
   return layout;
 }
 
-const Faults* multiply(const CudaContext& context, const Product& p, const Layout& layout) {
-  if (p.k > 1) return multiply_matrix(context, p);
-  if (layout.slices.slices != nullptr) {
-    multiply_slices(context, p, layout.slices);
-  } else if (layout.panels.starts != nullptr) {
-    multiply_panels(context, p, layout.panels);
-  } else {
-    return multiply_vector(context, p, layout);
-  }
+const Faults* multiply(const CudaContext& context, const Product& p, const Layout& layout,
+                       const Plan& plan) {
+  const Kernel kernel = plan.choice.kernel;
+  if (kernel == Kernel::Slabs) return multiply_matrix(context, p);
+  if (kernel == Kernel::Tiles) return multiply_vector(context, p, layout);
+  if (kernel == Kernel::Slices) multiply_slices(context, p, layout.slices);
+  if (kernel == Kernel::Panels) multiply_panels(context, p, layout.panels);
+  if (kernel == Kernel::Rows) multiply_rows(context, p, plan.lanes);
   return layout.faults;
 }
 

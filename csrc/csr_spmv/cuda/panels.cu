@@ -53,10 +53,12 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3)
         values[i] = e < own.y ? static_cast<const T*>(p.values)[e] : T{};
         columns[i] = e < own.y ? s.columns[e] : -1;
       }
+      Acc<T> run = 0;  // summed apart, so that a long row keeps its digits
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (columns[i] >= 0) sum += widen(values[i]) * widen(x[columns[i]]);
+        if (columns[i] >= 0) run += widen(values[i]) * widen(x[columns[i]]);
       }
+      sum += run;
     }
     sum = sum_lanes(sum, s.lanes);
     if (member > 0 || row >= rows) continue;
@@ -74,12 +76,12 @@ __global__ void add_panels_kernel(const __grid_constant__ Product p, int panels,
                                   const Acc<T>* sums) {
   const int64_t row = global_thread_id() / 8;
   wait_for_predecessor();
-  Acc<T> sum = 0;
+  double sum = 0;
 #pragma unroll 8
   for (int panel = lane_id() % 8; panel < (row < p.matrix.rows ? panels : 0); panel += 8)
     sum += sums[panel * p.matrix.rows + row];
   sum = sum_lanes(sum, 8);
-  if (lane_id() % 8 == 0 && row < p.matrix.rows) p.store<T>(row, sum);
+  if (lane_id() % 8 == 0 && row < p.matrix.rows) p.store<T>(row, static_cast<Acc<T>>(sum));
 }
 
 struct Survey {

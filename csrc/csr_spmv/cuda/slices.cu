@@ -64,10 +64,12 @@ __global__ void __launch_bounds__(kWarps* kWarp)
         x[w] = static_cast<const T*>(p.x)[first_column + words[w]];
       if (!is_last) words = *(pattern += kWarp);
       if (first_word == 1 && n == 0) wait_for_copies(), __syncwarp();
+      A run = 0;  // summed apart, so that a long row keeps its digits
 #pragma unroll
       for (int w = first_word; w < kWords; ++w) {
-        if (w * kLanes < stop - e) sum += widen(staged[e + w * kLanes]) * widen(x[w]);
+        if (w * kLanes < stop - e) run += widen(staged[e + w * kLanes]) * widen(x[w]);
       }
+      sum = first_word == 1 ? run : sum + run;
       e += kWords * kLanes;
     };
     add_chunk(1, chunks == 1);

@@ -124,7 +124,7 @@ void build_bands(const CpuContext& context, const TableParams& p) {
 
 }  // namespace
 
-void build_table(const CpuContext& context, const TableParams& p) {
+void build_table(const CpuContext& context, const TableParams& p, const TablePlan& /*plan*/) {
   dispatch_table(
       p, [&]<class Pixel, class Entry>(Pixel, Entry) { build_bands<Pixel, Entry>(context, p); });
 }

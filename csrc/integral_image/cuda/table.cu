@@ -16,8 +16,7 @@
 namespace torch_ops::integral_image {
 namespace {
 
-constexpr int kWidest = 256;
-constexpr int kThin = 8;
+static_assert(kRun == kTileRun);
 constexpr int kGroup = 4;  // rows that are summed in the table's own type
 
 template <class S>
@@ -230,35 +229,11 @@ __global__ void __launch_bounds__(kWidest, 3)
   }
 }
 
-struct TileShape {
-  int rows;
-  int columns;
-};
-
-TileShape choose_shape(const CudaContext& context, const Images<const void*>& image, int bytes) {
-  const auto covered = [&](int columns) { return ceil_div(image.width, columns) * columns; };
-  int columns = kWidest;
-  while (columns > kWarp &&
-         (columns >= 2 * image.width || (columns > 128 && 3 * covered(columns) > 4 * image.width)))
-    columns /= 2;
-
-  // Narrow tiles are taller, since an image's chain down passes only so many tiles a second.
-  int rows = lesser(64 << 10, context.chip.shared_bytes * 3 / 4) / (kWidest * bytes);
-  if (columns < 128) rows *= 128 / columns;
-  // Lower tiles where there would be too few to fill the GPU.
-  const int64_t strips = image.batch * ceil_div(image.width, columns);
-  while (rows > 32 && strips * ceil_div(image.height, rows) < 2 * context.chip.multiprocessors)
-    rows /= 2;
-  if (image.width > columns) rows = lesser(rows, columns);
-  const int64_t even = ceil_div(image.height, ceil_div(image.height, rows / kRun * kRun));
-  return {static_cast<int>(ceil_div(even, kRun) * kRun), columns};
-}
-
 template <class Pixel, class Local, class Entry>
-void build_tiles(const CudaContext& context, const TableParams& p) {
+void build_tiles(const CudaContext& context, const TableParams& p, const TablePlan& plan) {
   using S = Sum<Entry>;
   const auto& image = p.image;
-  const auto [rows, columns] = choose_shape(context, image, sizeof(Local));
+  const int rows = plan.rows, columns = plan.columns;
   const auto across = static_cast<unsigned>(ceil_div(image.width, columns));
   const auto down = static_cast<unsigned>(ceil_div(image.height, rows));
   // It pays only where the stores are nearly all the traffic.
@@ -293,14 +268,13 @@ void build_tiles(const CudaContext& context, const TableParams& p) {
 
 }  // namespace
 
-void build_table(const CudaContext& context, const TableParams& p) {
-  if (lesser(p.image.height, p.image.width) <= kThin) return build_thin_table(context, p);
+void build_table(const CudaContext& context, const TableParams& p, const TablePlan& plan) {
+  if (plan.choice.kernel == TableKernel::Thin) return build_thin_table(context, p);
   dispatch_table(p, [&]<class Pixel, class Entry>(Pixel, Entry) {
     if constexpr (std::is_same_v<Pixel, uint8_t> && std::is_integral_v<Entry>) {
-      // A row of a tile sums to at most 255 kWidest, so more tiles fit on the chip.
-      if (!p.squared) return build_tiles<Pixel, uint16_t, Entry>(context, p);
+      if (plan.has_short_sums) return build_tiles<Pixel, uint16_t, Entry>(context, p, plan);
     }
-    build_tiles<Pixel, Entry, Entry>(context, p);
+    build_tiles<Pixel, Entry, Entry>(context, p, plan);
   });
 }
 

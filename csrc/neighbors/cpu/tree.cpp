@@ -13,7 +13,7 @@ const Point<T>* sorted_points(const CpuContext& context, const SearchParams& p,
                               const Clouds& clouds, int64_t* fault) {
   const int64_t size = clouds.size;
   auto* points = context.scratch<Point<T>>(size);
-  for_each(context, size, LoadPoints<T>{clouds, points, fault, p.period});
+  for_each(context, size, LoadPoints<T>{clouds, points, fault, &p.faults[4], p.period});
   int64_t run = std::max<int64_t>(1024, ceil_div(size, thread_count()));
   parallel_ranges(size, run, [&](int64_t begin, int64_t end) {
     std::sort(points + begin, points + end, ZOrder<T>{});

@@ -67,7 +67,7 @@ template <class T>
 const Point<T>* load_points(const CudaContext& context, const SearchParams& p, const Clouds& clouds,
                             int64_t* fault, bool sort) {
   auto* points = context.scratch<Point<T>>(clouds.size);
-  const LoadPoints<T> load{clouds, points, fault, p.period};
+  const LoadPoints<T> load{clouds, points, fault, &p.faults[4], p.period};
   if (sort && clouds.size <= kWarp * kRun) return sort_small(context, load);
   for_each(context, clouds.size, load);
   if (sort) {

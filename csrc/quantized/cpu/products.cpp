@@ -126,7 +126,8 @@ void sum_groups(const InnerProducts& p, const Tile& t, Workspace& work) {
 
 }  // namespace
 
-void inner_products(const CpuContext& /*context*/, const InnerProducts& products) {
+void inner_products(const CpuContext& /*context*/, const InnerProducts& products,
+                    const Plan& /*plan*/) {
   const int64_t across = ceil_div(products.b.rows, kTileB);
   const int64_t work_in_tile = std::min(kTileA, products.a.rows) * kTileB * (products.length + 16);
   parallel_for_wide(

@@ -1,4 +1,4 @@
-// The CUDA kernels among which products.cu chooses.
+// The CUDA kernels among which a Plan chooses.
 #pragma once
 
 #include "common/cuda/mma.cuh"
@@ -36,8 +36,8 @@ int64_t align_rows(const CudaContext&, PackedRows& rows, int64_t length, int bit
                    int64_t group = 0);
 
 // The Hopper kernel does not take nibbles, nor groups with zero points or float64 scales.
-void wgmma_products(const CudaContext&, const AlignedProducts&);
-void mma_products(const CudaContext&, const AlignedProducts&);
+void wgmma_products(const CudaContext&, const AlignedProducts&, Kernel);
+void mma_products(const CudaContext&, const AlignedProducts&, Kernel);
 
 // Calls body(std::integral_constant<MmaKind, kind>{}).
 template <int kFirst = 0, class Body>

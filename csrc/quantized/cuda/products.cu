@@ -1,6 +1,6 @@
-// Brings the operands into the form that the tensor cores read, and chooses a kernel.
+// Brings the operands into the form that the tensor cores read, and launches the plan's kernel.
 #include "common/cuda/warp.cuh"
-#include "common/cuda/wgmma.cuh"
+
 #include "quantized/cuda/words.cuh"
 
 namespace torch_ops::quantized {
@@ -127,27 +127,18 @@ int64_t align_rows(const CudaContext& context, PackedRows& x, int64_t length, in
   return bytes;
 }
 
-void inner_products(const CudaContext& context, const InnerProducts& products) {
+void inner_products(const CudaContext& context, const InnerProducts& products, const Plan& plan) {
   AlignedProducts p{products, 0, 0, {}};
   const bool has_zero_points = p.a.zero_points.data != nullptr || p.b.zero_points.data != nullptr;
-  // With few rows of a, reading b is all the work, so its nibbles are widened only in registers.
-  const bool is_few = p.a.rows <= (p.group > 0 ? 64 : 8);
-  const bool fits_tma = greater(p.a.rows, p.b.rows) < 1 << 30 && p.length < 1 << 23;
-  const bool on_hopper = !is_few && fits_tma &&
-                         (p.group == 0 || !(has_zero_points || p.out.wide)) &&
-                         context.chip.has_wgmma;
-  const bool keeps_nibbles =
-      p.b.bits == 4 && !on_hopper && (p.group > 0 || (is_few && !has_zero_points));
   p.a_bytes = align_rows(context, p.a, p.length, p.a.bits == 1 ? 1 : 8, p.group);
   p.b_bytes = align_rows(context, p.b, p.length,
-                         p.b.bits == 1   ? 1
-                         : keeps_nibbles ? 4
-                                         : 8,
+                         p.b.bits == 1        ? 1
+                         : plan.keeps_nibbles ? 4
+                                              : 8,
                          p.group);
   if (p.group == 0 && (has_zero_points || p.a.bits == 1))
     p.correction = find_correction(context, p);
-  if (on_hopper) return wgmma_products(context, p);
-  mma_products(context, p);
+  (plan.is_wgmma() ? wgmma_products : mma_products)(context, p, plan.choice.kernel);
 }
 
 }  // namespace torch_ops::quantized

@@ -189,15 +189,13 @@ void run(const CudaContext& context, const AlignedProducts& p) {
 
 }  // namespace
 
-void mma_products(const CudaContext& context, const AlignedProducts& p) {
-  // Large tiles need enough of both sides to fill them, and the GPU.
-  const bool is_large =
-      p.a.rows > 64 && p.a.rows * p.b.rows > int64_t{2048} * context.chip.multiprocessors;
+void mma_products(const CudaContext& context, const AlignedProducts& p, Kernel kernel) {
   dispatch_kind(p.kind(), [&]<MmaKind kKind>(std::integral_constant<MmaKind, kKind>) {
     const auto choose = [&]<class Total>(Total) {
       constexpr bool kGrouped = !std::is_integral_v<Total>;
-      if (is_large) return run<kKind, kGrouped, Total, kGrouped ? 2 : 4, 4>(context, p);
-      if (p.a.rows > 8) return run<kKind, kGrouped, Total, 1, 4>(context, p);
+      if (kernel == Kernel::MmaLarge)
+        return run<kKind, kGrouped, Total, kGrouped ? 2 : 4, 4>(context, p);
+      if (kernel == Kernel::MmaMedium) return run<kKind, kGrouped, Total, 1, 4>(context, p);
       run<kKind, kGrouped, Total, 1, 1>(context, p);
     };
     if (p.b.bits != 4) return choose(int32_t{});

@@ -183,15 +183,12 @@ GroupScales by_group(const CudaContext& context, const AlignedProducts& p) {
 
 }  // namespace
 
-void wgmma_products(const CudaContext& context, const AlignedProducts& p) {
-  // A small tile is a quarter of the work, but takes over a third of the time.
-  const auto waves = [&](int64_t tiles) { return ceil_div(tiles, context.chip.multiprocessors); };
-  const bool small = 2 * waves(count_tiles<Small>(p)) < 5 * waves(count_tiles<Large>(p));
+void wgmma_products(const CudaContext& context, const AlignedProducts& p, Kernel kernel) {
   if (p.group > 0 && p.a.is_signed)
     return run<MmaKind::SignedSigned, Grouped>(context, p, by_group(context, p));
   if (p.group > 0) return run<MmaKind::UnsignedSigned, Grouped>(context, p, by_group(context, p));
   dispatch_kind(p.kind(), [&]<MmaKind kKind>(std::integral_constant<MmaKind, kKind>) {
-    small ? run<kKind, Small>(context, p) : run<kKind, Large>(context, p);
+    kernel == Kernel::WgmmaSmall ? run<kKind, Small>(context, p) : run<kKind, Large>(context, p);
   });
 }
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <atomic>
 #include <numeric>
 #include <vector>
 
@@ -8,36 +9,62 @@
 namespace torch_ops::segments {
 namespace {
 
-// Calls body(row, entry) for the entries [begin, end) in order, with -1 for an entry of no row.
-template <class Body>
-void walk_entries(const RowSplits& splits, int64_t begin, int64_t end, const Body& body) {
-  for (int64_t entry = begin; entry < end;) {
-    const int64_t i = splits.row_of(entry);
-    const int64_t stop = i < 0 ? entry + 1 : std::min(end, splits.row(i).end);
-    for (; entry < stop; ++entry) body(i, entry);
-  }
+uint64_t fingerprint_of(Indices array, int64_t count, uint64_t salt) {
+  const int64_t bytes = count * (array.wide ? 8 : 4);
+  const auto word = [&](int64_t n, size_t size) {
+    uint64_t value = 0;
+    memcpy(&value, static_cast<const char*>(array.data) + 8 * n, size);
+    return fingerprint_term(value, salt + n);
+  };
+  std::atomic<uint64_t> total = bytes % 8 != 0 ? word(bytes / 8, 4) : 0;
+  parallel_for_wide(bytes / 8, 1 << 15, [&](int64_t begin, int64_t end) {
+    uint64_t sum = 0;
+    for (int64_t n = begin; n < end; ++n) sum += word(n, 8);
+    total += sum;
+  });
+  return total;
 }
 
 }  // namespace
 
 void reduce_rows(const CpuContext& /*context*/, const ReduceParams& p) {
+  constexpr int64_t kParts = 64;  // of a long row
+  const int64_t longest = std::max(4 * kParts, (1 << 18) / p.channels);
   dispatch_numbers(p.dtype, [&]<class T>(T) {
-    // In double, a row of any length keeps float32's accuracy.
-    using A = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
-    const Reducer<T, A> reducer{p};
+    using A = typename Reducer<T>::A;
+    const Reducer<T> reducer{p};
+    const auto reduce = [&](Row row, A* totals) {
+      std::fill_n(totals, p.channels, reducer.identity());
+      for (int64_t k = row.begin; k < row.end; ++k) {
+        for (int64_t c = 0; c < p.channels; ++c) totals[c] = reducer(totals[c], reducer.load(k, c));
+      }
+    };
+    LongRows long_rows;
     const int64_t work_per_row = (p.rows.entries / p.rows.rows + 1) * p.channels;
     parallel_for(p.rows.rows, ceil_div(1 << 15, work_per_row), [&](int64_t begin, int64_t end) {
       std::vector<A> totals(p.channels);
       for (int64_t i = begin; i < end; ++i) {
         const Row row = p.rows.row(i);
-        std::fill(totals.begin(), totals.end(), reducer.identity());
-        for (int64_t k = row.begin; k < row.end; ++k) {
-          for (int64_t c = 0; c < p.channels; ++c)
-            totals[c] = reducer(totals[c], reducer.load(k, c));
+        if (row.size() > longest) {
+          long_rows.add(i);
+          continue;
         }
+        reduce(row, totals.data());
         for (int64_t c = 0; c < p.channels; ++c) reducer.store(i, row, c, totals[c]);
       }
     });
+    for (const int64_t i : long_rows.rows) {
+      const Row row = p.rows.row(i);
+      const int64_t pitch = p.channels + 16;  // no two parts share a cache line
+      std::vector<A> parts(kParts * pitch);
+      parallel_for(kParts, 1, [&](int64_t n, int64_t /*end*/) {
+        reduce(row.part(n, kParts), &parts[n * pitch]);
+      });
+      for (int64_t c = 0; c < p.channels; ++c) {
+        for (int64_t n = 1; n < kParts; ++n) parts[c] = reducer(parts[c], parts[n * pitch + c]);
+        reducer.store(i, row, c, parts[c]);
+      }
+    }
   });
 }
 
@@ -51,7 +78,7 @@ void gather(const CpuContext& /*context*/, const GatherParams& p) {
       }
     };
     parallel_for(p.lists.entries, ceil_div(1 << 15, p.channels), [&](int64_t begin, int64_t end) {
-      if (p.lists.index.data == nullptr) return walk_entries(p.lists, begin, end, copy);
+      if (p.lists.index.data == nullptr) return p.lists.walk(begin, end, copy);
       for (int64_t k = begin; k < end; ++k) copy(p.lists.column(k), k);
     });
   });
@@ -71,7 +98,7 @@ void invert(const CpuContext& context, const InvertParams& p) {
         const int64_t j = valid ? lists.index[k] : last;
         if (begin <= j && j < end) body(j, valid ? i : -1, valid ? k : -1);
       };
-      if (p.rows != nullptr) return walk_entries(lists, 0, lists.entries, visit);
+      if (p.rows != nullptr) return lists.walk(0, lists.entries, visit);
       for (int64_t k = 0; k < lists.entries; ++k) visit(0, k);
     });
   };
@@ -86,6 +113,14 @@ void invert(const CpuContext& context, const InvertParams& p) {
     if (p.rows != nullptr) p.rows[next[j]] = static_cast<int32_t>(i);
     p.edges[next[j]++] = k;
   });
+}
+
+void refresh_inverse(const CpuContext& context, const InvertParams& p, Fingerprints fingerprints) {
+  const Lists& lists = p.lists;
+  const uint64_t sum =
+      fingerprint_of(lists.index, lists.entries, 0) +
+      fingerprint_of(lists.splits, p.rows != nullptr ? lists.rows + 1 : 0, kSplitsSalt);
+  if (fingerprints.update(0, sum)) invert(context, p);
 }
 
 void find_faults(const CpuContext& context, const CheckParams& p) {

@@ -2,10 +2,70 @@
 #include <bit>
 #include <cub/device/device_radix_sort.cuh>
 
-#include "common/cuda/launch.cuh"
+#include "common/cuda/resort.cuh"
 #include "segments/kernels.h"
 
 namespace torch_ops::segments {
+namespace {
+
+// The first of `count` sorted positions whose column(position) is at least j.
+template <class Column>
+__device__ int64_t first_of_column(int64_t j, int64_t count, const Column& column) {
+  int64_t low = 0;
+  for (int64_t high = count; low < high;) {
+    const int64_t middle = (low + high) / 2;
+    if (column(middle) < j) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+// For resort. The edges are sorted as 32-bit numbers, and widened at the end.
+struct EdgesByColumn {
+  InvertParams p;
+
+  __device__ uint64_t fingerprint() const {
+    const Lists& lists = p.lists;
+    const int64_t splits = p.rows != nullptr ? lists.rows + 1 : 0;
+    return fingerprint_words(lists.index.data, lists.entries << lists.index.wide, 0) +
+           fingerprint_words(lists.splits.data, splits << lists.splits.wide, kSplitsSalt);
+  }
+
+  __device__ uint32_t key(uint32_t edge) const {
+    const int64_t j = p.lists.column(edge);
+    return j >= 0 ? j : p.lists.columns - 1;
+  }
+
+  __device__ void finish(const uint32_t* sorted) const {
+    const int64_t threads = int64_t{gridDim.x} * blockDim.x;
+    for (int64_t j = global_thread_id(); j <= p.lists.columns; j += threads)
+      p.row_splits[j] =
+          first_of_column(j, p.lists.entries, [&](int64_t k) { return key(sorted[k]); });
+    cg::this_grid().sync();  // the rows take the place of `sorted`
+    for (int64_t k = global_thread_id(); k < p.lists.entries; k += threads) {
+      const int64_t edge = sorted[k];
+      const int64_t i = p.lists.column(edge) < 0 ? -1
+                        : p.rows != nullptr      ? p.lists.row_of(edge)
+                                                 : 0;
+      if (p.rows != nullptr) p.rows[k] = static_cast<int32_t>(i);
+      p.edges[k] = i < 0 ? -1 : edge;
+    }
+  }
+};
+
+}  // namespace
+
+void refresh_inverse(const CudaContext& context, const InvertParams& p, Fingerprints fingerprints) {
+  const int64_t count = p.lists.entries;
+  auto* sorted =
+      p.rows != nullptr ? reinterpret_cast<uint32_t*>(p.rows) : context.scratch<uint32_t>(count);
+  const int bits = std::bit_width(static_cast<uint64_t>(p.lists.columns));
+  resort(context, {fingerprints, count, bits, sorted, reinterpret_cast<uint32_t*>(p.edges)},
+         EdgesByColumn{p});
+}
 
 void invert(const CudaContext& context, const InvertParams& p) {
   // An edge travels as its row and its place in that row, so that the row needs no random read
@@ -40,16 +100,7 @@ void invert(const CudaContext& context, const InvertParams& p) {
   });
 
   for_each(context, p.lists.columns + 1, [p, columns = columns.Current()] __device__(int64_t j) {
-    int64_t low = 0;
-    for (int64_t high = p.lists.entries; low < high;) {
-      const int64_t middle = (low + high) / 2;
-      if (columns[middle] < j) {
-        low = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
-    p.row_splits[j] = low;
+    p.row_splits[j] = first_of_column(j, p.lists.entries, [&](int64_t k) { return columns[k]; });
   });
 
   for_each(context, count, [p, edges = edges.Current()] __device__(int64_t k) {

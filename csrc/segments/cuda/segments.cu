@@ -12,7 +12,7 @@ constexpr int kThreads = 256;
 
 template <class T, class A>
 struct Channel {
-  const Reducer<T, A>& reducer;
+  const Reducer<T>& reducer;
   int64_t first;
   int64_t channel;
 
@@ -21,7 +21,7 @@ struct Channel {
 
 // One block for each tile. partials: [tiles, channels].
 template <class T, class A>
-__global__ void reduce_tiles_kernel(Reducer<T, A> reducer, A* partials) {
+__global__ void reduce_tiles_kernel(Reducer<T> reducer, A* partials) {
   const ReduceParams& p = reducer.p;
   const int64_t first = block::id() * kTile;
   const int64_t i = p.rows.row_of(first);
@@ -46,7 +46,7 @@ __global__ void reduce_tiles_kernel(Reducer<T, A> reducer, A* partials) {
 // A group of width x depth lanes of one warp takes `width` channels of a row, `depth` entries at a
 // time. Both are powers of two.
 template <class T, class A>
-__global__ void reduce_rows_kernel(Reducer<T, A> reducer, const A* partials, int width, int depth) {
+__global__ void reduce_rows_kernel(Reducer<T> reducer, const A* partials, int width, int depth) {
   const ReduceParams& p = reducer.p;
   const int64_t group = global_thread_id() / (width * depth);
   const int member = lane_id() % (width * depth);
@@ -106,8 +106,17 @@ void gather_as(const CudaContext& context, const GatherParams& p) {
   if (p.channels == 1 && p.lists.index.data != nullptr)
     return launch(context, gather_values_kernel<T>,
                   {ceil_div(p.lists.entries, kThreads * kPerThread), kThreads}, p);
+  if (p.channels == 1) {
+    // Adjacent entries share the search for their row.
+    constexpr int kRun = 32 / sizeof(T);
+    return for_each(context, ceil_div(p.lists.entries, kRun), [p] __device__(int64_t n) {
+      p.lists.walk(n * kRun, lesser((n + 1) * kRun, p.lists.entries), [&](int64_t i, int64_t k) {
+        static_cast<T*>(p.out)[k] = i < 0 ? poison<T>() : static_cast<const T*>(p.values)[i];
+      });
+    });
+  }
   for_each(context, p.lists.entries * p.channels, [p] __device__(int64_t at) {
-    const int64_t k = p.channels == 1 ? at : at / p.channels;
+    const int64_t k = at / p.channels;
     const int64_t source = p.lists.index.data != nullptr ? p.lists.column(k) : p.lists.row_of(k);
     static_cast<T*>(p.out)[at] =
         source < 0 ? poison<T>() : static_cast<const T*>(p.values)[at + (source - k) * p.channels];
@@ -125,8 +134,8 @@ void reduce_rows(const CudaContext& context, const ReduceParams& p) {
   const int64_t tiles = p.rows.entries / kTile;
 
   dispatch_numbers(p.dtype, [&]<class T>(T) {
-    using A = std::conditional_t<std::is_integral_v<T>, int64_t, Acc<T>>;
-    const Reducer<T, A> reducer{p};
+    using A = typename Reducer<T>::A;
+    const Reducer<T> reducer{p};
     A* partials = context.scratch<A>(tiles * p.channels);
     launch(context, reduce_tiles_kernel<T, A>, {tiles, kThreads}, reducer, partials);
     launch(context, reduce_rows_kernel<T, A>, {ceil_div(threads, kThreads), kThreads}, reducer,

@@ -5,7 +5,7 @@ namespace torch_ops::csr_spmv {
 namespace {
 
 template <class T>
-Acc<T> dot(const T* a, const T* b, int64_t k) {
+Acc<T> short_dot(const T* a, const T* b, int64_t k) {
   constexpr int kLanes = 8;
   using Lanes = Simd<Acc<T>, kLanes>;
   if (k == 1) return widen(*a) * widen(*b);
@@ -23,9 +23,19 @@ Acc<T> dot(const T* a, const T* b, int64_t k) {
   return sum;
 }
 
+// Runs of columns are summed apart, so that a large batch keeps its digits.
+template <class T>
+Acc<T> dot(const T* a, const T* b, int64_t k) {
+  constexpr int64_t kRun = 512;
+  if (k <= kRun) return short_dot(a, b, k);
+  double sum = 0;
+  for (int64_t c = 0; c < k; c += kRun) sum += short_dot(a + c, b + c, std::min(kRun, k - c));
+  return static_cast<Acc<T>>(sum);
+}
+
 }  // namespace
 
-void sample(const CpuContext& /*context*/, const Sampling& p, const Layout& /*layout*/) {
+void sddmm(const CpuContext& /*context*/, const Sampling& p, const Layout& /*layout*/) {
   dispatch_floats(p.dtype, [&]<class T>(T) {
     T* out = static_cast<T*>(p.out);
     const Faults faults = for_each_tile(p.matrix, [=](const CheckedTile& tile) {

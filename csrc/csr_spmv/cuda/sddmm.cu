@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kCount = kBlockItems / kThreads;
+constexpr int kRun = 512;  // columns that are summed apart, so that a large batch keeps its digits
 
 // Sets row_of[e] for the tile's entries, or to 0 under broken offsets. The rows' bounds follow.
 __device__ void find_rows(const Lists& m, const Tiles& tiles, const Tile& tile, int16_t* row_of) {
@@ -34,9 +35,9 @@ __device__ void find_rows(const Lists& m, const Tiles& tiles, const Tile& tile, 
 
 // With kPack = 0, k is 1 and a thread takes an entry. Otherwise `lanes` lanes do, kPack adjacent
 // columns at a time, and go through the entries that each of them loaded in turn.
-template <class T, class Index, int kPack>
+template <class T, class Index, int kPack, bool kIsLong = false>
 __global__ void __launch_bounds__(kThreads, kPack == 0 ? 6 : 3)
-    sample_kernel(const __grid_constant__ Sampling p, Tiles tiles, int lanes) {
+    sddmm_kernel(const __grid_constant__ Sampling p, Tiles tiles, int lanes) {
   __shared__ int16_t row_of[kBlockItems + 2];
   const int me = threadIdx.x;
   const Tile tile = tiles.at(p.matrix, blockIdx.x);
@@ -75,13 +76,26 @@ __global__ void __launch_bounds__(kThreads, kPack == 0 ? 6 : 3)
         const auto* a =
             reinterpret_cast<const Values*>(by_row + row(me - member + owner + i * kThreads) * p.k);
         const auto* b = reinterpret_cast<const Values*>(by_column + column * p.k);
-        Acc<T> sum = 0;
+        const int64_t count = column < 0 ? 0 : p.k / kPack;
+        const auto sum_run = [&](int64_t first, int64_t end) {
+          Acc<T> run = 0;
 #pragma unroll 2
-        for (int64_t c = member; c < (column < 0 ? 0 : p.k / kPack); c += lanes) {
-          const Values left = a[c];
-          const Values right = b[c];
+          for (int64_t c = first + member; c < end; c += lanes) {
+            const Values left = a[c];
+            const Values right = b[c];
 #pragma unroll
-          for (int l = 0; l < kPack; ++l) sum += widen(left.at[l]) * widen(right.at[l]);
+            for (int l = 0; l < kPack; ++l) run += widen(left.at[l]) * widen(right.at[l]);
+          }
+          return run;
+        };
+        Acc<T> sum = 0;
+        if constexpr (kIsLong) {
+          double total = 0;
+          for (int64_t first = 0; first < count; first += kRun / kPack)
+            total += sum_run(first, lesser(first + kRun / kPack, count));
+          sum = static_cast<Acc<T>>(total);
+        } else {
+          sum = sum_run(0, count);
         }
         sum = sum_lanes(sum, lanes);
         if (member == owner) results[i] = sum;
@@ -103,7 +117,7 @@ __global__ void poison_kernel(const Faults* faults, T* out, int64_t count) {
 
 }  // namespace
 
-void sample(const CudaContext& context, const Sampling& p, const Layout& layout) {
+void sddmm(const CudaContext& context, const Sampling& p, const Layout& layout) {
   const Tiles tiles(context, p.matrix, kBlockItems, layout);
   dispatch_floats(p.dtype, [&]<class T>(T) {
     constexpr int kPack = 16 / sizeof(T);
@@ -112,9 +126,12 @@ void sample(const CudaContext& context, const Sampling& p, const Layout& layout)
     const auto lanes = static_cast<int>(
         std::bit_ceil<uint64_t>(lesser<int64_t>(p.k / (packed ? kPack : 1), packed ? 8 : kWarp)));
     dispatch_index(p.matrix, [&]<class Index>(Index) {
-      const auto kernel = p.k == 1 ? sample_kernel<T, Index, 0>
-                          : packed ? sample_kernel<T, Index, kPack>
-                                   : sample_kernel<T, Index, 1>;
+      const auto kernel =
+          p.k == 1 ? sddmm_kernel<T, Index, 0>
+          : p.k > kRun
+              ? (packed ? sddmm_kernel<T, Index, kPack, true> : sddmm_kernel<T, Index, 1, true>)
+          : packed ? sddmm_kernel<T, Index, kPack>
+                   : sddmm_kernel<T, Index, 1>;
       launch(context, kernel, {tiles.count, kThreads}, p, tiles, lanes);
     });
     if (layout.cuts == nullptr)

@@ -1,0 +1,197 @@
+// The rows that the other kernels leave empty, since they are too long for one warp. The host does
+// not know whether there are any, so this is one cooperative launch that usually ends at once.
+//
+// A long row is cut into pieces of `piece` edges, of which the last also takes the rest. So each
+// piece holds a multiple of `piece`, whose number is its slot. A round takes as many slots as have
+// room for their patches: blocks sum the pieces, threads add up each row's in float64 into its
+// first, the head, and the heads then meet the filter.
+#include "common/cuda/warp.cuh"
+#include "continuous_conv/cuda/patch_tile.cuh"
+
+namespace torch_ops::continuous_conv {
+namespace {
+
+constexpr int kThreads = PatchTiles::kThreads;
+constexpr int kBlocksEach = 3;  // on a multiprocessor
+
+template <class T>
+struct LongSweep {
+  using A = Acc<T>;
+  SweepParams p;
+  PatchTiles tiles;
+  int64_t slots, round;
+  double* carried;   // [2, outputs]: the result so far of a row that spans rounds, by their parity
+  A* patches;        // [round, length]
+  A* filter_totals;  // [length, outputs], if there are several rounds
+  int32_t* rows;     // [slots], or -1
+  int32_t* found;    // [blocks]
+
+  __device__ int64_t length() const { return p.geometry.cells() * tiles.width; }
+  __device__ static int64_t threads() { return int64_t{gridDim.x} * kThreads; }
+  __device__ bool is_head(int64_t slot, int64_t first) const {
+    return rows[slot] >= 0 && (slot == first || rows[slot - 1] != rows[slot]);
+  }
+
+  __device__ bool has_long_rows() const {
+    const Geometry& g = p.geometry;
+    bool any = false;
+#pragma unroll 4
+    for (int64_t i = global_thread_id(); i < g.lists.rows; i += threads())
+      any |= g.lists.row(i).size() > g.longest_row;
+    any = __syncthreads_or(any);
+    if (threadIdx.x == 0) found[blockIdx.x] = any;
+    cg::this_grid().sync();
+    for (int b = threadIdx.x; b < gridDim.x; b += kThreads) any |= found[b] != 0;
+    return __syncthreads_or(any);
+  }
+
+  // It is empty past the row's last.
+  __device__ Row piece_of(Row row, int64_t slot) const {
+    const int64_t size = p.plan.piece, n = slot - ceil_div(row.begin, size),
+                  count = row.size() / size;
+    if (n >= count) return {0, 0, true};
+    return {row.begin + n * size, n + 1 < count ? row.begin + (n + 1) * size : row.end, true};
+  }
+
+  __device__ void find_rows() const {
+    const Geometry& g = p.geometry;
+    for (int64_t slot = global_thread_id(); slot < slots; slot += threads()) {
+      const int64_t i = g.lists.row_of(slot * p.plan.piece);
+      const Row row = i >= 0 ? g.lists.row(i) : Row{};
+      rows[slot] = row.size() > g.longest_row && piece_of(row, slot).size() > 0 ? i : -1;
+    }
+  }
+
+  __device__ void sum_pieces(int64_t first, int64_t end) const {
+    for (int64_t item = blockIdx.x; item < (end - first) * tiles.count; item += gridDim.x) {
+      const int64_t slot = first + item / tiles.count, i = rows[slot];
+      if (i < 0) continue;
+      tiles.sum<T>(p.geometry, p.column_values, i, piece_of(p.geometry.lists.row(i), slot),
+                   item % tiles.count, patches + (slot - first) * length());
+    }
+  }
+
+  __device__ void join_pieces(int64_t first, int64_t end) const {
+    for (int64_t at = global_thread_id(); at < (end - first) * length(); at += threads()) {
+      const int64_t slot = first + at / length();
+      if (!is_head(slot, first)) continue;
+      // Found by bisection, so that the loads below need not wait for each other.
+      int64_t count = 1;
+      for (int64_t step = int64_t{1} << (63 - __clzll(end - slot)); step > 0; step /= 2) {
+        if (slot + count + step <= end && rows[slot + count + step - 1] == rows[slot])
+          count += step;
+      }
+      double sum = 0;
+#pragma unroll 16
+      for (int64_t n = 0; n < count; ++n) sum += patches[at + n * length()];
+      patches[at] = static_cast<A>(sum);
+    }
+  }
+
+  // A block takes a head and 32 outputs, and its warps deal out the cells' channels.
+  __device__ void store_row_results(int64_t first, int64_t end) const {
+    constexpr int kWarps = kThreads / kWarp;
+    __shared__ double parts[kWarps][kWarp];
+    const int64_t across = ceil_div(p.outputs, kWarp), parity = first / round % 2;
+    for (int64_t item = blockIdx.x; item < (end - first) * across; item += gridDim.x) {
+      const int64_t slot = first + item / across, b = item % across * kWarp + lane_id();
+      if (!is_head(slot, first)) continue;
+      const A* patch = patches + (slot - first) * length();
+      double sum = 0;
+      for (int cell = 0; cell < p.geometry.cells() && b < p.outputs; ++cell) {
+#pragma unroll 8
+        for (int64_t a = threadIdx.x / kWarp; a < tiles.width; a += kWarps)
+          sum += static_cast<double>(patch[cell * tiles.width + a]) *
+                 widen(p.filters.at<const T>(cell, a, b));
+      }
+      parts[threadIdx.x / kWarp][lane_id()] = sum;
+      __syncthreads();
+      if (threadIdx.x < kWarp && b < p.outputs) {
+        for (int w = 1; w < kWarps; ++w) sum += parts[w][lane_id()];
+        if (slot > 0 && rows[slot - 1] == rows[slot]) sum += carried[(1 - parity) * p.outputs + b];
+        if (end < slots && rows[end] == rows[slot]) {
+          carried[parity * p.outputs + b] = sum;
+        } else {
+          static_cast<T*>(p.row_result)[rows[slot] * p.outputs + b] = T(static_cast<A>(sum));
+        }
+      }
+      __syncthreads();
+    }
+  }
+
+  // A thread takes an element of the filter, and its warp looks for heads 32 slots at a time.
+  __device__ void add_filter_result(int64_t first, int64_t end) const {
+    const int64_t count = length() * p.outputs;
+    for (int64_t own = global_thread_id(); own - lane_id() < count; own += threads()) {
+      const int64_t at = lesser(own, count - 1), k = at / p.outputs, b = at % p.outputs;
+      double sum = 0;
+      for (int64_t base = first; base < end; base += kWarp) {
+        unsigned heads =
+            __ballot_sync(kAllLanes, base + lane_id() < end && is_head(base + lane_id(), first));
+        for (; heads != 0; heads &= heads - 1) {
+          const int64_t slot = base + __ffs(heads) - 1;
+          sum += static_cast<double>(patches[(slot - first) * length() + k]) *
+                 widen(static_cast<const T*>(p.row_values)[rows[slot] * p.outputs + b]);
+        }
+      }
+      if (own >= count) continue;
+      T& out = p.filter_result.at<T>(k / tiles.width, k % tiles.width, b);
+      sum += first == 0 ? widen(out) : filter_totals[at];
+      if (end < slots) {
+        filter_totals[at] = static_cast<A>(sum);
+      } else {
+        out = T(static_cast<A>(sum));
+      }
+    }
+  }
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, kBlocksEach + 1)
+    long_rows_kernel(const __grid_constant__ LongSweep<T> s) {
+  if (!s.has_long_rows()) return;
+  const auto grid = cg::this_grid();
+  s.find_rows();
+  for (int64_t first = 0; first < s.slots; first += s.round) {
+    const int64_t end = lesser(first + s.round, s.slots);
+    grid.sync();
+    s.sum_pieces(first, end);
+    grid.sync();
+    s.join_pieces(first, end);
+    grid.sync();
+    if (s.p.row_result != nullptr) s.store_row_results(first, end);
+    if (s.p.filter_result.data != nullptr) s.add_filter_result(first, end);
+  }
+}
+
+}  // namespace
+
+void add_long_rows(const CudaContext& context, const SweepParams& p) {
+  const Geometry& g = p.geometry;
+  if (g.lists.entries <= g.longest_row) return;
+  dispatch_floats(p.column_values.dtype, [&]<class T>(T) {
+    using A = Acc<T>;
+    const int64_t slots = ceil_div(g.lists.entries, p.plan.piece);
+    LongSweep<T> s{p, PatchTiles(g, p.column_values.channels), slots,
+                   lesser(slots, p.plan.pieces_at_once)};
+    // Where the shared memory allows, the grid leaves room for other streams' kernels.
+    const int each =
+        lesser<int>(kBlocksEach, context.chip.shared_bytes / ((24 << 10) * sizeof(A) / 4));
+    const int64_t blocks =
+        lesser<int64_t>(each * context.chip.multiprocessors, slots * s.tiles.count);
+
+    // One allocation, since small clouds wait for the host.
+    const int64_t length = g.cells() * s.tiles.width;
+    const int64_t totals =
+        s.round < slots && p.filter_result.data != nullptr ? length * p.outputs : 0;
+    s.carried = static_cast<double*>(context.allocate(
+        16 * p.outputs + sizeof(A) * (s.round * length + totals) + 4 * (slots + blocks)));
+    s.patches = reinterpret_cast<A*>(s.carried + 2 * p.outputs);
+    s.filter_totals = s.patches + s.round * length;
+    s.rows = reinterpret_cast<int32_t*>(s.filter_totals + totals);
+    s.found = s.rows + slots;
+    launch_cooperative(context, long_rows_kernel<T>, {blocks, kThreads}, s);
+  });
+}
+
+}  // namespace torch_ops::continuous_conv

@@ -1,0 +1,88 @@
+// A patch of any filter, summed in shared memory.
+//
+// A block takes a tile of the patch; lanes are channels. The eight cells around an edge all differ
+// in the parities of their x, y and z, so each of eight warps owns the cells of one parity and adds
+// to them without atomics or barriers.
+#pragma once
+
+#include "common/cuda/launch.cuh"
+#include "continuous_conv/edge_terms.h"
+
+namespace torch_ops::continuous_conv {
+
+struct PatchTiles {
+  static constexpr int kParities = 8;
+  static constexpr int kThreads = kParities * kWarp;
+  static constexpr int kCells = 128;
+  static constexpr int kBatch = 64;
+  static constexpr int kRun =
+      2 * kBatch;  // edges that are summed apart, so that a row keeps its digits
+
+  int64_t width;  // of a patch's cell, at least the channels
+  int across;     // tiles of channels
+  int64_t count;
+
+  PatchTiles(const Geometry& g, int64_t width)
+      : width(width),
+        across(static_cast<int>(ceil_div(width, kWarp))),
+        count(across * ceil_div(g.cells(), kCells)) {}
+
+  // The whole block writes one tile of `patch`, from some edges of row i.
+  template <class T>
+  __device__ void sum(const Geometry& g, PointRows<const void*> features, int64_t i, Row edges,
+                      int64_t number, Acc<T>* patch) const {
+    using A = Acc<T>;
+    __shared__ A tile[kCells * kWarp];
+    __shared__ A weights[kParities][kBatch];
+    __shared__ int cells[kParities][kBatch];  // within the tile, or -1
+    __shared__ int32_t columns[kBatch];
+    const int64_t channel = number % across * kWarp + lane_id();
+    const auto first_cell = static_cast<int>(number / across * kCells);
+    const int tile_cells = min(kCells, g.cells() - first_cell);
+    const int warp = threadIdx.x / kWarp;
+
+    const auto add_batch = [&](int64_t first, int size) {
+      if (const int e = threadIdx.x; e < size) {
+        const EdgeTerms<A> terms = edge_terms<A>(g, i, first + e);
+        const Corners<A> corners(g, terms.t);
+        const auto parity = [](A t) { return static_cast<int>(floor(t)) & 1; };
+        const int lowest = parity(terms.t.x) | parity(terms.t.y) << 1 | parity(terms.t.z) << 2;
+        columns[e] = terms.column;
+#pragma unroll
+        for (int c = 0; c < 8; ++c) {
+          const int cell = corners.cell(c) - first_cell;
+          const bool counts = g.motion != nullptr ? corners.is_inside(c) : corners.weight(c) != 0;
+          cells[c ^ lowest][e] = counts && cell < tile_cells ? cell : -1;
+          weights[c ^ lowest][e] = terms.weights[c];
+        }
+      }
+      __syncthreads();
+#pragma unroll 8
+      for (int e = 0; e < size; ++e) {
+        const bool known = columns[e] >= 0 && channel < features.channels;
+        const A value = known ? widen(static_cast<const T*>(
+                                    features.data)[columns[e] * features.channels + channel])
+                              : 0;
+        if (cells[warp][e] >= 0)
+          tile[cells[warp][e] * kWarp + lane_id()] += weights[warp][e] * value;
+      }
+      __syncthreads();
+    };
+
+    // Each thread clears what it has written out, so runs and calls need no barrier between them.
+    int64_t run = edges.begin;
+    do {
+      for (int cell = warp; cell < tile_cells; cell += kParities)
+        tile[cell * kWarp + lane_id()] = edges.valid ? 0 : poison<A>();
+      const int64_t end = lesser(run + kRun, edges.end);
+      for (int64_t first = run; first < end; first += kBatch)
+        add_batch(first, static_cast<int>(lesser<int64_t>(kBatch, end - first)));
+      for (int cell = warp; cell < tile_cells && channel < width; cell += kParities) {
+        A& out = patch[(first_cell + cell) * width + channel];
+        out = tile[cell * kWarp + lane_id()] + (run > edges.begin ? out : 0);
+      }
+    } while ((run += kRun) < edges.end);
+  }
+};
+
+}  // namespace torch_ops::continuous_conv

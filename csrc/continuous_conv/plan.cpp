@@ -1,0 +1,140 @@
+#include "continuous_conv/plan.h"
+
+#include <algorithm>
+
+namespace torch_ops::continuous_conv {
+namespace {
+
+// On the GPU, large enough to hide the tail of each launch. On the CPU, small enough for the
+// patches to be in cache when the matrix product reads them.
+int64_t chunk_bytes(const Chip& chip) {
+  return chip.is_gpu() ? 640 << 20 : int64_t{4 << 20} * std::clamp(chip.multiprocessors, 2, 64);
+}
+
+int64_t real_bytes(DType dtype) {
+  return dtype == DType::Double ? 8 : 4;
+}
+
+Choice<SweepKernel> choose_kernel(const SweepShape& s, const Chip& chip,
+                                  const Overrides& overrides) {
+  if (!chip.is_gpu()) return {SweepKernel::Cpu, "cpu"};
+  const auto [x, y, z] = s.size;
+  const bool is_plain = s.dtype != DType::Double && !s.has_motion;
+  const bool is_bfloat16 = is_plain && s.dtype == DType::BFloat16;
+  // The fused and the sorted kernel find a point's features by a 32-bit count of quads.
+  const bool has_offsets = s.columns > 0 && s.columns * (s.channels + 8) < int64_t{4} << 32;
+
+  // All columns' tables have to fit in a chunk, or in a few words for each edge.
+  const bool tables_fit = s.columns <= std::max(chunk_bytes(chip), 32 * s.edges) /
+                                           (int64_t{4} * kTableOutputs * s.cells());
+  const bool tables_are_small = s.channels >= int64_t{4} * kTableOutputs &&
+                                int64_t{4} * kTableOutputs * s.columns <= s.channels * s.rows;
+  // Each tile of rows reads the whole filter, which therefore has to stay in L2: 128 slices are 32
+  // MB.
+  const int64_t slices = ceil_div(z, kFusedSlicePlanes) *
+                         ceil_div(int64_t{x} * y, kFusedSliceCells) *
+                         ceil_div(s.channels, kFusedSliceChannels);
+  const bool fuses = chip.has_wgmma && !s.wants_filter && x + y + z <= kFusedSides && has_offsets &&
+                     s.edges < 2'000'000'000 && slices <= 128 &&
+                     slices * ceil_div(s.outputs, kFusedOutputs) <= 128;
+  const bool sorts = ((z == 1 && x <= kSortedLine) || std::max(x, y) <= kSortedSide) &&
+                     s.channels <= 1 << 24 && has_offsets;
+  // Four channels are faster in float32. float16 patches would overflow where the result need not.
+  return choose<SweepKernel>(
+      overrides,
+      {{SweepKernel::Table, "table",
+        is_plain && !s.wants_filter && s.outputs <= kTableOutputs && tables_fit, tables_are_small},
+       {SweepKernel::Fused, "fused", is_bfloat16 && fuses, s.channels > 4},
+       {SweepKernel::BFloat16, "mma", is_bfloat16 && chip.architecture >= 80, s.channels > 4},
+       {SweepKernel::Narrow, "narrow",
+        is_plain && s.channels <= 8 && std::max({x, y, z}) <= kNarrowSide},
+       {SweepKernel::Sorted, "sorted", is_plain && sorts},
+       {SweepKernel::Shared, "shared"}});
+}
+
+PatchLayout layout_for(SweepKernel kernel, const SweepShape& s) {
+  const auto padded = [&](int64_t multiple) { return ceil_div(s.channels, multiple) * multiple; };
+  const DType real = s.dtype == DType::Double ? DType::Double : DType::Float;
+  if (kernel == SweepKernel::Cpu) return {real, padded(s.channels <= 4 ? 4 : 8)};
+  if (kernel == SweepKernel::Fused || kernel == SweepKernel::BFloat16) return {s.dtype, padded(8)};
+  return {real, padded(real == DType::Double ? 1 : 4)};
+}
+
+// The library's tiles of 128 rows then come out even over the multiprocessors.
+int64_t library_rows(const Chip& chip, int64_t row_bytes) {
+  const int64_t rows = std::max<int64_t>(1, chunk_bytes(chip) / row_bytes);
+  const int64_t wave = int64_t{128} * chip.multiprocessors;
+  return chip.is_gpu() && rows > wave ? rows - rows % wave : rows;
+}
+
+// A whole number of tiles on each multiprocessor, or of multiprocessors on each tile.
+int64_t split_rows(const Chip& chip, int64_t row_bytes) {
+  const int64_t rows = std::max<int64_t>(1, chunk_bytes(chip) / row_bytes);
+  const int64_t tiles = rows / kSplitRows, even = chip.multiprocessors;
+  if (tiles == 0) return rows;
+  return kSplitRows * (tiles >= even ? tiles - tiles % even : even / ceil_div(even, tiles));
+}
+
+SweepPlan plan_rows(const SweepShape& s, const Chip& chip, const Overrides& overrides) {
+  // About a thousand warps run at once. 32,768 edges are 512 partial sums of the sorted kernel.
+  const int64_t share = s.edges / 1024;
+  const int64_t longest = std::clamp<int64_t>(share, 1024, 32768);
+  const int64_t patch_bytes = s.cells() * s.channels * real_bytes(s.dtype);
+  // Below 65,536 rows the features fit in L2 whatever their order.
+  return {.patches = {},
+          .product = {},
+          .layout = {},
+          .rows = s.rows,
+          .chunk_rows = s.rows,
+          .is_ordered = chip.is_gpu() && ((s.rows >= 1 << 16 && s.edges >= 2 * s.rows) ||
+                                          overrides.forces("ordered")),
+          .longest_row = longest,
+          .piece = std::clamp<int64_t>(share, 256, longest),
+          .pieces_at_once = overrides.capped(std::max<int64_t>(1, (64 << 20) / patch_bytes))};
+}
+
+}  // namespace
+
+SweepPlan plan_sweep(const SweepShape& s, const Chip& chip, const Overrides& overrides) {
+  SweepPlan plan = plan_rows(s, chip, overrides);
+  plan.patches = choose_kernel(s, chip, overrides);
+  const SweepKernel kernel = plan.patches.kernel;
+  plan.layout = layout_for(kernel, s);
+  if (kernel == SweepKernel::Table || kernel == SweepKernel::Fused) {
+    plan.product = {Product::Own, "own"};
+    return plan;
+  }
+
+  const int64_t length = s.cells() * plan.layout.width;
+  plan.product = choose<Product>(
+      overrides, {{Product::Split, "split",
+                   chip.has_wgmma && plan.layout.dtype == DType::Float && length <= 1 << 28},
+                  {Product::Library, "library"}});
+  const int64_t element_bytes = plan.layout.dtype == DType::BFloat16 ? 2 : real_bytes(s.dtype);
+  // A row takes its patch and its sums, and for the split product its values in two parts.
+  int64_t rows =
+      plan.product.kernel == Product::Split
+          ? split_rows(chip, 4 * (length + 3 * ceil_div(s.outputs, kSplitColumns) * kSplitColumns))
+          : library_rows(chip, length * element_bytes + s.outputs * real_bytes(s.dtype));
+  // The CPU's library may add the rows one after the other.
+  if (!chip.is_gpu() && s.wants_filter) rows = std::min<int64_t>(rows, 512);
+  plan.chunk_rows = overrides.capped(std::min(rows, s.rows));
+  return plan;
+}
+
+SweepPlan plan_edge_gradients(const SweepShape& s, const Chip& chip, const Overrides& overrides) {
+  SweepPlan plan = plan_rows(s, chip, overrides);
+  plan.patches.name = "edge_gradients";
+  plan.product = {Product::Library, "library"};
+  const int64_t row_bytes = (s.cells() * s.channels + s.outputs) * real_bytes(s.dtype);
+  plan.chunk_rows = overrides.capped(std::min(library_rows(chip, row_bytes), s.rows));
+  return plan;
+}
+
+std::string SweepPlan::describe() const {
+  return std::string("continuous_conv: kernel=") + patches.name + " product=" + product.name +
+         " rows=" + std::to_string(rows) + " chunks=" + std::to_string(ceil_div(rows, chunk_rows)) +
+         (is_ordered ? " ordered" : "");
+}
+
+}  // namespace torch_ops::continuous_conv

@@ -1,0 +1,25 @@
+// The same edges by column, for use inside CPU and CUDA kernels. The tensors are contiguous.
+#pragma once
+
+#include "common/host.h"
+
+namespace torch_ops::segments {
+
+// See InvertParams. Without row_splits there is no index.
+struct InvertedLists {
+  Tensor index;
+  Tensor row_splits;
+  Tensor edges;
+};
+
+InvertedLists invert_lists(const Tensor& index, const OptionalTensor& row_splits, int64_t columns);
+
+// Whether a graph's replays are likely to bring new lists, which it then sorts in the fastest way
+// each time, or the same ones, which it verifies.
+enum class InReplays { Changes, Stays };
+
+// The same, kept with the index: see derived.h. It is for the current stream, and read-only.
+InvertedLists kept_inverse(const Tensor& index, const OptionalTensor& row_splits, int64_t columns,
+                           InReplays lists = InReplays::Changes);
+
+}  // namespace torch_ops::segments
