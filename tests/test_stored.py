@@ -4,6 +4,9 @@ Format version 1:
   layers.pt  for each name in layers.py, a state dict, inputs and the output
   model.pt   the scripted model of examples/deploy.py
   model_run.pt  inputs for it, its output, and the gradients of that output's sum of squares
+  pickles.pt  the same layers whole, sparse matrices, and a periodic Neighbors with its convolution
+  program.pt2, script.pt  a model of layers, a CsrMatrix and conversions, exported and scripted
+  program_run.pt  likewise for those two, with the gradients by name
 """
 
 from pathlib import Path
@@ -12,6 +15,8 @@ import pytest
 import torch
 from layers import LAYERS
 from references import assert_matches
+
+import torch_ops
 
 TESTS = Path(__file__).parent
 VERSION_1 = TESTS / "stored" / "1"
@@ -47,3 +52,41 @@ def test_scripted_model(device):
     grads = torch.autograd.grad(out.square().sum(), list(model.parameters()))
     for actual, right in zip((out, *grads), expected, strict=True):
         assert_matches(actual, right)
+
+
+def pickles(device):
+    return torch.load(VERSION_1 / "pickles.pt", map_location=device, weights_only=False)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_pickled_layer(name, device):
+    layer, inputs, expected = pickles(device)["layers"][name]
+    assert_matches(layer(*inputs), expected, 1e-5)
+
+
+def test_pickled_matrices(device):
+    dense, *matrices = pickles(device)["matrices"]
+    for matrix, expected in zip(matrices, (dense, dense.T, 2 * dense), strict=True):
+        x = torch.randn(expected.size(0), device=device)
+        assert_matches(matrix.to(torch.float64).T @ x.double(), expected.double().T @ x.double())
+
+
+def test_pickled_neighbors(device):
+    near, features, filters, points, expected = pickles(device)["neighbors"]
+    assert_matches(
+        torch_ops.continuous_conv(features, filters, points, points, 0.8, near), expected
+    )
+
+
+@pytest.mark.parametrize("file", ["program.pt2", "script.pt"])
+def test_saved_program(file):
+    if file == "script.pt" and not hasattr(torch.jit, "load"):
+        pytest.skip("this torch loads TorchScript in C++ only")
+    path = VERSION_1 / file
+    model = torch.jit.load(path) if file == "script.pt" else torch.export.load(path).module()
+    inputs, expected, grads = torch.load(VERSION_1 / "program_run.pt")
+    out = model(*inputs)
+    assert_matches(out, expected)
+    out.square().sum().backward()
+    for name, parameter in model.named_parameters():
+        assert_matches(parameter.grad, grads[name])
