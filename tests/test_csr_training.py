@@ -8,7 +8,7 @@ import torch
 from conversions import compiled, exported, pickled, scripted
 from references import assert_matches
 
-from torch_ops import CsrMatrix
+from torch_ops import CsrMatrix, nn
 
 
 def dense_of(rows, columns, values, shape):
@@ -168,3 +168,26 @@ def test_bad_arguments(device):
     }.items():
         with pytest.raises((RuntimeError, ValueError), match=message):
             call()
+
+
+@pytest.mark.parametrize("shape", [(6,), (1, 6), (1, 1, 6)], ids=str)
+def test_one_input_gets_its_bias_within_the_product(shape, device):
+    dense = torch.randn(5, 6, dtype=torch.float64, device=device).tril(-1)
+    layer, pattern = nn.SparseLinear(dense), dense.nonzero(as_tuple=True)
+
+    def ours(x, values, bias):
+        return torch.func.functional_call(layer, {"values": values, "bias": bias}, x)
+
+    def reference(x, values, bias):
+        return x @ torch.zeros_like(dense).index_put(pattern, values).T + bias
+
+    inputs = [dense.new_empty(size).normal_() for size in (shape, layer.values.shape, 5)]
+    assert_matches(ours(*inputs), reference(*inputs))
+    assert torch.autograd.gradcheck(
+        ours, [x.clone().requires_grad_() for x in inputs], check_forward_ad=True
+    )
+    for axes in ((0, None, None), (None, None, 0), (0, 0, 0)):
+        batch = [
+            x if a is None else torch.stack([x, 1 - x]) for x, a in zip(inputs, axes, strict=True)
+        ]
+        assert_matches(*(torch.vmap(f, axes)(*batch) for f in (ours, reference)))

@@ -73,11 +73,12 @@ def test_the_filters_gradient_over_a_million_rows(device):
 
 
 @pytest.mark.parametrize("length", [64, 65, 700])
-def test_sums_below_the_least_normal_number(length, device):
+@pytest.mark.parametrize("tiny", ["features", "filters"])
+def test_sums_below_the_least_normal_number(tiny, length, device):
     arguments = problem(4, [length, 3], (2, 2, 2, 12, 5))
-    arguments["features"] = torch.rand(4, 12) * 1e-40
-    arguments["filters"] = arguments["filters"].abs() * 1e30
-    assert_matches(ours(**placed(arguments, device)), references.continuous_conv(**arguments), 1e-3)
+    for name in ("features", "filters"):
+        arguments[name] = (1 + torch.rand_like(arguments[name])) * (1e-40 if name == tiny else 1e30)
+    assert_matches(ours(**placed(arguments, device)), references.continuous_conv(**arguments), 1e-4)
 
 
 def at_the_rim(radii, **options):

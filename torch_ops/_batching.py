@@ -142,9 +142,10 @@ def _convolve(b: Batched) -> Results:
 def _more_columns(b: Batched) -> Results:
     if not b.only("x") or b["x"].dim() not in (2, 3):
         return None
-    return (
-        [b.run(x=b["x"].t())[0].t()] if b["x"].dim() == 2 else b.split(b.run(x=b.merged("x", 1)), 1)
-    )
+    if b["x"].dim() == 3:
+        return b.split(b.run(x=b.merged("x", 1)), 1)
+    out = b.run(x=b["x"].t(), bias=None)[0].t()
+    return [out if b["bias"] is None else out + b["bias"]]
 
 
 def _more_rows(operand: str, by_row: tuple[str, ...], axis: int, b: Batched) -> Results:

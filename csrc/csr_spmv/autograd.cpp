@@ -13,7 +13,7 @@ namespace {
 bool product_saves(const Call& call, std::string_view name) {
   if (name == "x" || name == "values")
     return call.tensor(name == "x" ? "values" : "x").requires_grad();
-  return !name.empty();
+  return !name.empty() && name != "bias";
 }
 
 void product_backward(Backward& b) {
@@ -25,12 +25,14 @@ void product_backward(Backward& b) {
                                 transposed ? x : grad, transposed ? grad : x, b["planned"].toBool(),
                                 b["fixed"].toBool() || b["constant"].toBool()));
   }
+  if (b.wants("bias")) b.add("bias", grad);
   if (b.wants("x"))
     b.add("x", b.with("x", grad).with("transposed", !transposed).with("check", false).run_one());
 }
 
 void product_forward(Forward& f) {
-  const Call unchecked = f.with("check", false);
+  const Call unchecked = f.with("check", false).with("bias", Tensor());
+  if (f.tangent("bias").defined()) f.add(f.tangent("bias"));
   if (f.tangent("x").defined()) f.add(unchecked.with("x", f.tangent("x")).run_one());
   if (f.tangent("values").defined())
     f.add(unchecked.with("values", f.tangent("values")).with("constant", false).run_one());

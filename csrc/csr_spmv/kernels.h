@@ -18,6 +18,7 @@ struct Product {
   int64_t k;
   double alpha;
   double beta;
+  const void* addend;  // what beta multiplies: y, or another vector if k is 1
 
   template <class T>
   TORCH_OPS_HD T result(Acc<T> sum, const T& old) const {
@@ -27,7 +28,7 @@ struct Product {
 
   template <class T>
   TORCH_OPS_HD void store(int64_t at, Acc<T> sum) const {
-    static_cast<T*>(y)[at] = result(sum, static_cast<T*>(y)[at]);
+    static_cast<T*>(y)[at] = result(sum, static_cast<const T*>(addend)[at]);
   }
 };
 

@@ -52,7 +52,12 @@ c10::SymInt check_product(const CsrProduct& a) {
   check_dense({"x", x}, a.transposed ? rows : a.columns, {"x", x});
   check_dtype({"x", x}, a.values.scalar_type());
   check_device({"x", x}, {"values", a.values});
-  return a.transposed ? a.columns : rows;
+  const c10::SymInt length = a.transposed ? a.columns : rows;
+  if (a.bias) {
+    check_shape({"x", x}, {"n"});
+    check_dense({"bias", *a.bias}, length, {"x", x});
+  }
+  return length;
 }
 
 int64_t width_of(const Tensor& dense) {
@@ -80,6 +85,7 @@ void run_product(const CsrProduct& a, const Tensor& y, double alpha, double beta
 
   const Layout layout = encoded ? encoded->layout : Layout{};
   const Tensor x = a.x.contiguous();
+  const Tensor addend = a.bias ? a.bias->contiguous() : y;
   const Product product{dtype_of(x),
                         structure.lists(),
                         values.const_data_ptr(),
@@ -87,7 +93,8 @@ void run_product(const CsrProduct& a, const Tensor& y, double alpha, double beta
                         y.data_ptr(),
                         width_of(x),
                         alpha,
-                        beta};
+                        beta,
+                        addend.const_data_ptr()};
   const Plan plan = planned([&](const Overrides& overrides) {
     const Lists& m = product.matrix;
     return plan_product({m.rows, m.columns, m.entries, product.k, layout.slices.slices != nullptr,
@@ -108,7 +115,7 @@ Tensors product_op(const CsrProduct& a) {
   std::vector<c10::SymInt> shape = a.x.sym_sizes().vec();
   shape[0] = length;
   const Tensor y = new_output(shape, a.x.options());
-  if (!y.is_meta()) run_product(a, y, 1, 0);
+  if (!y.is_meta()) run_product(a, y, 1, a.bias ? 1 : 0);
   return {y};
 }
 
@@ -180,6 +187,7 @@ Tensors product_autocast(const CsrProduct& given) {
   if (p.values.is_floating_point() && p.x.is_floating_point()) {
     const at::ScalarType type = c10::promoteTypes(p.values.scalar_type(), p.x.scalar_type());
     p.values = p.values.to(type), p.x = p.x.to(type);
+    if (p.bias) p.bias = p.bias->to(type);
   }
   return {call::product(std::move(p))};
 }
@@ -206,7 +214,7 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   define(library,
          "_csr_product(" STRUCTURE
          "Tensor values, Tensor x, SymInt columns, bool transposed, bool planned, bool constant, "
-         "bool check, bool fixed=False) -> Tensor",
+         "bool check, bool fixed=False, Tensor? bias=None) -> Tensor",
          Boxed<CsrProduct, product_op>{});
   impl_autocast(library, "_csr_product", Boxed<CsrProduct, product_autocast>{});
   define(library,

@@ -13,16 +13,15 @@ struct CsrProduct {
   Tensor x;
   c10::SymInt columns;
   bool transposed = false;
-  bool planned =
-      false;  // the structure is used again, so it is checked once and its transpose kept
-  bool constant =
-      false;  // neither structure nor values ever change, so their transposed order is kept
-  bool check = false;  // unless planned, whether bad structure raises
-  bool fixed = false;  // the structure never changes, so it is encoded for the device
+  bool planned = false;   // the structure is used again: it is checked once, and its transpose kept
+  bool constant = false;  // as `fixed`, and the values too, so their transposed order is kept
+  bool check = false;     // unless planned, whether bad structure raises
+  bool fixed = false;     // the structure never changes, so it is encoded for the device
+  OptionalTensor bias = std::nullopt;  // added to a product with a vector
 
   auto fields() {
     return std::tie(crow_indices, col_indices, values, x, columns, transposed, planned, constant,
-                    check, fixed);
+                    check, fixed, bias);
   }
   bool is_fixed() const { return planned && (fixed || constant); }
 };

@@ -23,6 +23,12 @@ _FACTS = {
 }
 
 
+def _is_traced() -> bool:
+    if torch.jit.is_scripting():
+        return False
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 class SparseLinear(CheckedLayer):
     """`x @ weight.T + bias`, where only the entries of a fixed pattern are stored and trained.
 
@@ -132,20 +138,28 @@ class SparseLinear(CheckedLayer):
         if converts:
             rows = rows.to(torch.promote_types(x.dtype, torch.float32))
             values = values.to(rows.dtype)
+        # A traced graph must serve any batch.
+        is_single = not _is_traced() and rows.size(0) == 1
+        if is_single and bias is not None and bias.dtype == values.dtype:
+            out = self._product(values, rows.squeeze(0), bias)
+        else:
+            out = self._product(values, rows.t(), None).t().contiguous()
+            out = out if bias is None else out + bias
+        out = out.to(x.dtype) if converts else out
+        return out.view(list(x.shape[:-1]) + [self.out_features])  # noqa: RUF005
+
+    def _product(self, values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
         # The buffers can be written to, so the pattern is not `fixed`: kernels read it as it is.
-        out = torch.ops.torch_ops._csr_product(
+        return torch.ops.torch_ops._csr_product(
             self.crow_indices,
             self.col_indices,
             values,
-            rows.t(),
+            x,
             self.in_features,
             False,
             True,
             False,
             False,
+            False,
+            bias,
         )
-        out = out.t().contiguous()
-        if bias is not None:
-            out = out + bias
-        out = out.to(x.dtype) if converts else out
-        return out.view(list(x.shape[:-1]) + [self.out_features])  # noqa: RUF005

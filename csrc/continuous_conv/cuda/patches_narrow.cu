@@ -101,18 +101,19 @@ __device__ void sum_run(const PatchParams& p, int64_t n, int64_t i, Row row, boo
 }
 
 template <int kQuads>
-__global__ void __launch_bounds__(kWarps* kWarp)
+__global__ void __launch_bounds__(kWarps* kWarp, kQuads == 1 ? 7 : 5)
     narrow_patches_kernel(const __grid_constant__ PatchParams p) {
   __shared__ Factors factors[kWarps][kWarp];
   const int64_t n = global_thread_id() / kWarp;
   if (n >= p.chunk.size) return;
   const int64_t i = p.chunk[n];
   const Row row = p.geometry.short_row(i);
-  int64_t first = row.begin;
-  do {
+  // The usual row has a copy of the code to itself, which holds no state of the loop.
+  if (row.size() <= kRun) return sum_run<kQuads>(p, n, i, row, false, factors[threadIdx.x / kWarp]);
+  for (int64_t first = row.begin; first < row.end; first += kRun) {
     sum_run<kQuads>(p, n, i, {first, lesser(first + kRun, row.end), row.valid}, first > row.begin,
                     factors[threadIdx.x / kWarp]);
-  } while ((first += kRun) < row.end);
+  }
 }
 
 }  // namespace

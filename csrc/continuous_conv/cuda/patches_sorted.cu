@@ -229,7 +229,7 @@ __global__ void __launch_bounds__(most_warps(kWide * kHigh * kPerLane) * kWarp, 
 
   const int64_t warps = int64_t{gridDim.x} * block_warps;
   const int64_t warp = int64_t{blockIdx.x} * block_warps + warp_id;
-  builder.writer.start();
+
   if (lane_id() < 2) builder.staged.tags[kBatch + lane_id()] = ~0U << kKeyShift;
 
   const bool has_row = warp + lane_id() * warps < p.chunk.size;
@@ -245,7 +245,7 @@ __global__ void __launch_bounds__(most_warps(kWide * kHigh * kPerLane) * kWarp, 
   // and sort go between the last writes, where the warp would otherwise wait.
   int turn = -1, count = 0, channel = builder.width();
   int32_t columns[2] = {};
-  bool adds = false;
+  bool adds = false, is_tiny = false;
   do {
     typename Builder<kWide, kHigh, kPerLane>::Plane sums[2] = {};
     const bool has_batch = turn >= 0;
@@ -256,7 +256,8 @@ __global__ void __launch_bounds__(most_warps(kWide * kHigh * kPerLane) * kWarp, 
                        builder.width(),
                        min(builder.width() - channel, builder.kChannels),
                        adds,
-                       adds || count == kBatch};
+                       adds || count == kBatch,
+                       is_tiny};
     if (has_batch) {
       if (count < 0) sums[0][0][0].at[0] = poison<float>();
       if (adds) builder.writer.flush();
@@ -278,6 +279,7 @@ __global__ void __launch_bounds__(most_warps(kWide * kHigh * kPerLane) * kWarp, 
       next = feed.next();
     }
     if (has_batch && builder.planes() > 1) builder.write(sums[1], target);
+    is_tiny = target.is_tiny;
     if (!has_batch) wait_for_predecessor();
   } while (warp + turn * warps < p.chunk.size);
   builder.writer.flush();

@@ -17,6 +17,7 @@ struct PlaneTarget {
   int channels;     // of the tile
   bool adds;        // to what this warp has written there before
   bool is_partial;  // whether this sum or a later one may add
+  bool is_tiny;     // whether the row has had sums that TMA cannot add; the writer sets it
 };
 
 // It lives in shared memory. All lanes call its functions together.
@@ -25,44 +26,41 @@ struct PlaneWriter {
   using Lane = Pack<float, kPerLane>;
   using Plane = Lane[kHigh][kWide];
 
-  static int bytes(int architecture) { return architecture >= 90 ? sizeof(Plane) * kWarp + 16 : 0; }
+  static int bytes(int architecture) { return architecture >= 90 ? sizeof(Plane) * kWarp : 0; }
 
 #if __CUDA_ARCH__ >= 900
   alignas(16) Lane staged[kHigh * kWide * kWarp];
 
-  alignas(16) int is_tiny;
-
-  __device__ void start() {
-    if (lane_id() == 0) is_tiny = 0;
-  }
-
   // TMA flushes subnormal numbers as it adds. That matters only where all of a channel's sums are
-  // below 2^-95, which their joint bits show. Once a warp has seen such sums, it adds by itself.
-  __device__ void watch_for_tiny(const Plane& plane) {
+  // below 2^-95, which their joint bits show.
+  __device__ static bool has_tiny_sums(const Plane& plane) {
+    bool any = false;
 #pragma unroll
     for (int c = 0; c < kPerLane; ++c) {
       uint32_t bits = 0;
 #pragma unroll
       for (int cell = 0; cell < kHigh * kWide; ++cell)
         bits |= __float_as_uint(plane[cell / kWide][cell % kWide].at[c]);
-      if ((bits << 1) - 1 < (32U << 24) - 1) atomicOr(&is_tiny, 1);
+      any |= (bits << 1) - 1 < (32U << 24) - 1;
     }
+    return __any_sync(kAllLanes, any);
   }
 
-  __device__ void add_to_staged(const PlaneTarget& to) {
-    auto* sums = reinterpret_cast<float*>(staged);
+  // Inlined, it makes the compiler doubt that the warp stays together, which costs the kernel its
+  // uniform registers and a sixth of its speed.
+  __device__ __noinline__ void add_to_staged(PlaneTarget to, int lanes) {
 #pragma unroll 1
     for (int cell = 0; cell < to.wide * to.high; ++cell) {
-#pragma unroll 1
-      for (int c = lane_id(); c < to.channels; c += kWarp)
-        sums[cell * to.channels + c] += __ldcg(to.data + cell * to.width + c);
+      for (int c = 0; c < kPerLane && lane_id() < lanes; ++c)
+        staged[cell * lanes + lane_id()].at[c] +=
+            __ldcg(to.data + cell * to.width + lane_id() * kPerLane + c);
     }
   }
 
   // Waits until what was written has arrived.
   __device__ void flush() const { ptx::cp_async_bulk_wait_group(ptx::n32_t<0>{}); }
 
-  __device__ void write(const Plane& plane, const PlaneTarget& to) {
+  __device__ void write(const Plane& plane, PlaneTarget& to) {
     ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
     __syncwarp();
     const int lanes = to.channels / kPerLane;
@@ -78,11 +76,9 @@ struct PlaneWriter {
               plane[cell / kWide][cell % kWide];
       }
     }
-    bool adds = to.adds;
     if (to.is_partial) {
-      watch_for_tiny(plane);
-      __syncwarp();
-      if (__any_sync(kAllLanes, adds && is_tiny != 0)) add_to_staged(to), adds = false;
+      to.is_tiny |= has_tiny_sums(plane);
+      if (__any_sync(kAllLanes, to.adds && to.is_tiny)) add_to_staged(to, lanes);
     }
     fence_async_proxy();
     __syncwarp();
@@ -94,7 +90,7 @@ struct PlaneWriter {
 
 #pragma unroll 1
     for (int cell = lane_id(); cell < (is_whole ? 1 : cells); cell += kWarp) {
-      if (adds) {
+      if (to.adds && !to.is_tiny) {
         tma_add(to.data + cell * to.width, staged + cell * lanes, bytes);
       } else {
         // Otherwise the patches would push the features out of L2.
@@ -104,7 +100,7 @@ struct PlaneWriter {
     ptx::cp_async_bulk_commit_group();
   }
 #else
-  __device__ void start() const {}
+
   __device__ void flush() const {}
 
   __device__ void write(const Plane& plane, const PlaneTarget& to) const {

@@ -3,6 +3,9 @@
 // Each operand is the sum of a high and a low part of TF32's 11 bits, and three products of parts
 // give float32's accuracy. b is split beforehand. a passes once through a ring of shared-memory
 // stages and is split in registers, so the product takes as long as reading a.
+//
+// TF32 ends at 2^-136, where float32 goes on to 2^-149. So a row's part of a stage of a, or a whole
+// stage of b, is lifted by a power of two if all of it is tiny, and its sums are brought back.
 #pragma once
 
 #include "common/cuda/wgmma.cuh"
@@ -15,7 +18,10 @@ constexpr int kDepth = 32;  // of a stage
 constexpr int kThreads = 512;
 constexpr int kStages = 4;
 
-// One stage of b, as wgmma reads it.
+constexpr float kLift = 0x1p24F;
+
+// One stage of b, as wgmma reads it. The last bit of low[0][0], which wgmma ignores, is set if it
+// is lifted.
 struct Parts {
   Pack<float, 4> high[kColumns][kDepth / 4];
   Pack<float, 4> low[kColumns][kDepth / 4];
@@ -53,26 +59,42 @@ __device__ inline float truncated(float x) {
   return __uint_as_float(__float_as_uint(x) & 0xffffe000U);
 }
 
+// Whether a number is at least 2^-63, or one of those whose joint bits these are.
+__device__ inline bool is_sizable(uint32_t bits) {
+  return (bits & 0x60000000U) != 0;
+}
+
+// A block takes a stage, and a thread four of its entries.
+template <class Value>
+__global__ void __launch_bounds__(kColumns* kDepth / 4)
+    split_kernel(int64_t depth, int64_t columns, Parts* out, const __grid_constant__ Value value) {
+  const int64_t steps = ceil_div(depth, kDepth), stage = block::id();
+  const int line = threadIdx.x % kColumns, quad = threadIdx.x / kColumns;
+  const int64_t column = stage / steps * kColumns + line, first = stage % steps * kDepth + 4 * quad;
+  Pack<float, 4> high, low;
+  uint32_t bits = 0;
+  for (int k = 0; k < 4; ++k) {
+    low.at[k] = first + k < depth && column < columns ? value(first + k, column) : 0;
+    bits |= __float_as_uint(low.at[k]);
+  }
+  const bool lifts = !__syncthreads_or(is_sizable(bits));
+  for (int k = 0; k < 4; ++k) {
+    const float x = lifts ? low.at[k] * kLift : low.at[k];
+    const float rounded = truncated(x + (x - truncated(x)));
+    high.at[k] = isfinite(rounded) ? rounded : truncated(x);
+    low.at[k] = x - high.at[k];
+  }
+  if (threadIdx.x == 0) low.at[0] = __uint_as_float((__float_as_uint(low.at[0]) & ~1U) | lifts);
+  out[stage].high[line][quad ^ line % 8] = high;
+  out[stage].low[line][quad ^ line % 8] = low;
+}
+
 // Splits the b whose entries are value(k, column).
 template <class Value>
 void split_operand(const CudaContext& context, int64_t depth, int64_t columns, Parts* out,
                    const Value& value) {
-  constexpr int kQuads = kColumns * kDepth / 4;
-  const int64_t steps = ceil_div(depth, kDepth);
-  for_each(context, count_parts(depth, columns) * kQuads, [=] __device__(int64_t at) {
-    const int line = at % kColumns, quad = at % kQuads / kColumns;
-    const int64_t column = at / kQuads / steps * kColumns + line;
-    const int64_t first = at / kQuads % steps * kDepth + 4 * quad;
-    Pack<float, 4> high, low;
-    for (int k = 0; k < 4; ++k) {
-      const float x = first + k < depth && column < columns ? value(first + k, column) : 0;
-      const float rounded = truncated(x + (x - truncated(x)));
-      high.at[k] = isfinite(rounded) ? rounded : truncated(x);
-      low.at[k] = x - high.at[k];
-    }
-    out[at / kQuads].high[line][quad ^ line % 8] = high;
-    out[at / kQuads].low[line][quad ^ line % 8] = low;
-  });
+  launch(context, split_kernel<Value>, {count_parts(depth, columns), kColumns * kDepth / 4}, depth,
+         columns, out, value);
 }
 
 template <bool kTransposed>
@@ -123,6 +145,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     pipeline.wait_until_filled(step);
     __syncwarp();
     float high[4][4], low[4][4];
+    uint32_t bits[2] = {};
 #pragma unroll
     for (int quad = 0; quad < kDepth / 4; ++quad) {
       Pack<float, 2> pair;
@@ -136,9 +159,22 @@ __global__ void __launch_bounds__(kThreads, 1)
       }
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
-        const float part = truncated(pair.at[side]);
-        high[quad / 2][quad % 2 * 2 + side] = part;
-        low[quad / 2][quad % 2 * 2 + side] = pair.at[side] - part;
+        low[quad / 2][quad % 2 * 2 + side] = pair.at[side];
+        bits[side] |= __float_as_uint(pair.at[side]);
+      }
+    }
+    const float b_drop = (__float_as_uint(stage.b.low[0][0].at[0]) & 1) != 0 ? 1 / kLift : 1;
+    float drops[2];
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const bool lifts = (__ballot_sync(kAllLanes, is_sizable(bits[side])) >> 4 * group & 15) == 0;
+      const float lift = lifts ? kLift : 1;
+      drops[side] = lifts ? b_drop / kLift : b_drop;
+#pragma unroll
+      for (int quad = 0; quad < kDepth / 4; ++quad) {
+        float& part = low[quad / 2][quad % 2 * 2 + side];
+        part *= lift;
+        part -= high[quad / 2][quad % 2 * 2 + side] = truncated(part);
       }
     }
     // Tensor cores truncate as they sum. So the small products go first, and each stage starts from
@@ -157,7 +193,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     wgmma_wait_all(sums);
     pipeline.release(step);
 #pragma unroll
-    for (int at = 0; at < 32; ++at) totals[at] += sums[at];
+    for (int at = 0; at < 32; ++at) totals[at] += sums[at] * drops[at / 2 % 2];
     // The others have most likely left the stage before this one.
     if (threadIdx.x == 0 && step > 0 && step - 1 + kStages < steps) load(step - 1 + kStages);
   }

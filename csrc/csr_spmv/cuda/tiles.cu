@@ -138,13 +138,13 @@ __global__ void __launch_bounds__(kThreads, 4)
       *reinterpret_cast<Pack<A, kPack>*>((rows.is_tail(r) ? parts.tails : parts.heads) +
                                          n * parts.width + own) = sums;
     } else if (c < p.k) {
-      auto& out =
-          *reinterpret_cast<Pack<T, kPack>*>(static_cast<T*>(p.y) + (tile.first_row + r) * p.k + c);
+      const int64_t at = (tile.first_row + r) * p.k + c;
       Pack<T, kPack> row{};
-      if (p.beta != 0) row = out;
+      if (p.beta != 0)
+        row = *reinterpret_cast<const Pack<T, kPack>*>(static_cast<const T*>(p.addend) + at);
 #pragma unroll
       for (int i = 0; i < kPack; ++i) row.at[i] = p.result(sums.at[i], row.at[i]);
-      out = row;
+      *reinterpret_cast<Pack<T, kPack>*>(static_cast<T*>(p.y) + at) = row;
     }
   });
 }
