@@ -3,7 +3,7 @@
 import pytest
 import references
 import torch
-from matrices import STRUCTURES, as_tensor
+from matrices import STRUCTURES, as_tensor, scattered
 from references import assert_matches, unpacked
 from test_continuous_conv import OPERANDS, assert_right, problem
 
@@ -74,6 +74,49 @@ def test_sparse_kernels_for_any_structure(kernel, name, dtype):
         out = layer(x.cuda())
     assert taken(choices) == {kernel}
     assert_matches(out, references.csr_spmv(crow, col, layer.values.cpu(), x))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize(
+    ("lengths", "columns"),
+    [
+        ([1], 1),
+        ([3, 0, 40, 32, 1, 0] * 9, 50),
+        ([400] * 3001, 4099),
+        ([2, 0, 700_000, 1, 150_000], 1000),
+        ([5] + [0] * 100_000 + [9] * 70 + [0] * 5000, 7000),
+        ([1000] * 10_000, 3000),
+    ],
+    ids=lambda x: f"{len(x)}_rows" if isinstance(x, list) else None,
+)
+def test_the_transpose_without_a_copy(lengths, columns, ordered, dtype):
+    crow, col, _ = scattered(lengths, columns, ordered)
+    values, grad = torch.randn(len(col), dtype=dtype), torch.randn(len(lengths), dtype=dtype)
+    terms = values.double() * grad.double().repeat_interleave(crow.diff())
+    expected = torch.zeros(columns, dtype=torch.float64).index_add(0, col.long(), terms)
+    x = torch.zeros(columns, dtype=dtype, device="cuda", requires_grad=True)
+    for index in (torch.int32, torch.int64):
+        y = torch_ops.csr_spmv(crow.to("cuda", index), col.to("cuda", index), values.cuda(), x)
+        with kernel_choices(["columns"]) as choices:
+            assert_matches(torch.autograd.grad(y, x, grad.cuda())[0], expected)
+        assert taken(choices) == {"columns"}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("broken", "at", "value"),
+    [("col", 70, 40), ("col", 70, -1), ("crow", 2, 9999), ("crow", 0, 5), ("crow", 50, 1990)],
+)
+def test_the_transpose_without_a_copy_shows_a_broken_structure(broken, at, value):
+    index = {"crow": torch.arange(51) * 40, "col": torch.arange(40).repeat(50)}
+    index[broken][at] = value
+    x = torch.ones(40, device="cuda", requires_grad=True)
+    y = torch_ops.csr_spmv(*(i.cuda() for i in index.values()), x.new_ones(2000), x, check=False)
+    with kernel_choices() as choices:
+        (grad,) = torch.autograd.grad(y, x, torch.ones_like(y))
+    assert taken(choices) == {"columns"} and grad.isnan().any()
 
 
 @pytest.mark.cuda

@@ -46,6 +46,8 @@ def checked_shape(shape: Any) -> list[int]:
 
 def as_csr(matrix: Tensor) -> Tensor:
     """Differentiably. Repeated entries are added in a type in which they neither wrap nor round."""
+    if matrix.layout == torch.sparse_csr and matrix.dense_dim() == 0:
+        return matrix
     if matrix.layout in (torch.sparse_bsr, torch.sparse_bsc):
         matrix = matrix.to_sparse_coo()
     if matrix.is_mkldnn or (matrix.layout != torch.strided and matrix.dense_dim() > 0):
@@ -76,9 +78,8 @@ def read_matrix(matrix: Any) -> tuple[Parts, bool]:
         raise ValueError(f"matrix must have two axes, got shape {list(matrix.shape)}")
     if isinstance(matrix, Tensor):
         integral = is_integral(matrix)
-        csr = as_csr(
-            matrix.double() if integral and matrix.dtype != torch.bool else matrix.detach()
-        )
+        matrix = matrix.detach() if matrix.requires_grad else matrix
+        csr = as_csr(matrix.double() if integral and matrix.dtype != torch.bool else matrix)
         crow, col, values = csr.crow_indices(), csr.col_indices(), csr.values().clone()
     else:
         integral = matrix.dtype.kind in "biu"

@@ -83,8 +83,7 @@ class CsrMatrix:
         matrix = CsrMatrix(
             None, (crow, inputs.own_index(col_indices, "col_indices"), values, columns)
         )
-        matrix._fix()
-        return matrix.with_values(values)
+        return matrix._first_with(values)
 
     @staticmethod
     @torch.jit.unused
@@ -112,8 +111,14 @@ class CsrMatrix:
         )
         matrix = CsrMatrix(None, (crow, columns[order], values, width))
         matrix._order = inputs.own_index(order, "order")
-        matrix._fix()
-        return matrix.with_values(values)
+        return matrix._first_with(values)
+
+    @torch.jit.unused
+    def _first_with(self, values: Tensor) -> "CsrMatrix":
+        self._fix()
+        matrix = self.with_values(values)
+        matrix._plan()
+        return matrix
 
     @torch.jit.unused
     def _read(self, matrix: Any) -> tuple[Tensor, Tensor, Tensor, int]:
@@ -146,7 +151,9 @@ class CsrMatrix:
     @torch.jit.unused
     def _plan(self) -> None:
         if self._fixed and is_eager(self._col_indices):
-            like = torch.empty((), dtype=self.dtype, device=self.device).expand(self.nnz)
+            like = self._values
+            if like.requires_grad or self._picks is not None or self._like is not None:
+                like = torch.empty((), dtype=self.dtype, device=self.device).expand(self.nnz)
             torch.ops.torch_ops._csr_plan(
                 self._crow_indices, self._col_indices, like, self._columns, True
             )
@@ -202,12 +209,15 @@ class CsrMatrix:
     @property
     def T(self) -> "CsrMatrix":
         """The transpose. It shares this matrix's memory, and is planned at its first product."""
-        transpose = self._with(self._values, not self._transposed)
-        transpose._constant = self._constant
-        transpose._picks = self._picks
-        transpose._like = self._like
-        transpose._single = self._single
-        return transpose
+        return self._view(not self._transposed)
+
+    def _view(self, transposed: bool) -> "CsrMatrix":
+        view = self._with(self._values, transposed)
+        view._constant = self._constant
+        view._picks = self._picks
+        view._like = self._like
+        view._single = self._single
+        return view
 
     def _product(self, values: Tensor, x: Tensor) -> Tensor:
         return torch.ops.torch_ops._csr_product(
@@ -293,14 +303,13 @@ class CsrMatrix:
                 matrix._single = matrix._values.float()
         if not torch.jit.is_scripting():
             matrix._constant = self._fixed and not values.requires_grad and is_eager(values)
-            matrix._plan()
         return matrix
 
     @torch.jit.unused
     def to(self, *args: Any, **kwargs: Any) -> "CsrMatrix":
         """The matrix on another device or in another float type; the arguments of `Tensor.to`."""
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
-        matrix = self.T.T
+        matrix = self._view(self._transposed)
         if like.device != self._col_indices.device:
             matrix._crow_indices = self._crow_indices.to(like.device)
             matrix._col_indices = self._col_indices.to(like.device)
@@ -313,7 +322,8 @@ class CsrMatrix:
             matrix._constant &= matrix._fixed and is_eager(like)
         keeps_integers = self._single is not None and like.dtype == torch.float64
         matrix._single = matrix._values.float() if keeps_integers else None
-        matrix._plan()
+        if matrix._col_indices is not self._col_indices:
+            matrix._plan()
         return matrix
 
     @torch.jit.unused

@@ -211,6 +211,8 @@ void split_sweep(const CudaContext&, const SweepParams&, PointRows<const void*> 
 // Completes the results of any sweep on the GPU.
 void add_long_rows(const CudaContext&, const SweepParams&);
 
+// The matrix that makes a table: [channels, cells, TableParams::kWidth].
+void lay_out_filters(const CudaContext&, const SweepParams&, float* matrix);
 void sample_table(const CudaContext&, const TableParams&);
 
 }  // namespace torch_ops::continuous_conv

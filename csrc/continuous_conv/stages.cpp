@@ -5,7 +5,6 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
-#include <ATen/ops/zeros.h>
 
 #include "continuous_conv/geometry.h"
 
@@ -123,12 +122,12 @@ SweepShape shape_of(const Geometry& g, const Tensor& filters, bool wants_filter)
           g.motion != nullptr};
 }
 
-[[maybe_unused]] Tensor table_of(const Sweep& s) {
+[[maybe_unused]] Tensor table_of(const auto& context, const SweepParams& p, const Sweep& s) {
   const Tensor values = s.column_values.to(at::kFloat);
   const Tensor matrix =
-      at::zeros({values.size(1), s.filters.size(0), TableParams::kWidth}, values.options());
-  matrix.narrow(2, 0, s.filters.size(2)).copy_(s.filters.transpose(0, 1));
-  return at::mm(values, matrix.flatten(1));
+      at::empty({values.size(1), s.filters.size(0) * TableParams::kWidth}, values.options());
+  lay_out_filters(context, p, matrix.data_ptr<float>());
+  return at::mm(values, matrix);
 }
 
 template <class Pointer>
@@ -148,7 +147,7 @@ void run_plan(const Context& context, const SweepParams& p, const Sweep& s) {
     sweep_by_chunks(context, p, features(), s);
   } else {
     if (p.plan.patches.kernel == SweepKernel::Table) {
-      const Tensor table = table_of(s);
+      const Tensor table = table_of(context, p, s);
       sample_table(context, {p.geometry,
                              p.order,
                              table.const_data_ptr<float>(),

@@ -93,7 +93,7 @@ Layout plan_layout(const CpuContext&, const Context& lasting, const Lists&);
 Layout plan_layout(const CudaContext&, const Context& lasting, const Lists&);
 
 // Without encodings, pass an empty Layout. Returns the faults, which are on the device, or null
-// for Kernel::Rows.
+// for Kernel::Rows and Kernel::Columns. The last alone multiplies by the matrix's transpose.
 const Faults* multiply(const CpuContext&, const Product&, const Layout&, const Plan&);
 const Faults* multiply(const CudaContext&, const Product&, const Layout&, const Plan&);
 void sddmm(const CpuContext&, const Sampling&, const Layout&);

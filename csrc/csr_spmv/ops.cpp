@@ -75,16 +75,28 @@ void run_product(const CsrProduct& a, const Tensor& y, double alpha, double beta
 
   const auto encoded = a.is_fixed() ? find_encoded(given, a.transposed) : nullptr;
   if (a.planned && !encoded) given.check_once();
+  const Layout layout = encoded ? encoded->layout : Layout{};
+  const Tensor x = a.x.contiguous();
+  const Plan plan = planned([&](const Overrides& overrides) {
+    return plan_product({.rows = y.size(0),
+                         .columns = x.size(0),
+                         .entries = a.values.numel(),
+                         .k = width_of(x),
+                         .sum_bytes = std::max<int64_t>(x.element_size(), 4),
+                         .has_slices = layout.slices.slices != nullptr,
+                         .has_panels = layout.panels.starts != nullptr,
+                         .is_live = a.planned && !encoded,
+                         .lacks_transpose = a.transposed && !encoded},
+                        launcher.chip(), overrides);
+  });
+
   Structure structure = given;
   Tensor values = a.values.contiguous();
-  if (a.transposed) {
+  if (a.transposed && plan.choice.kernel != Kernel::Columns) {
     const Transpose transpose = encoded ? encoded->transpose : Transpose::of(given, a.planned);
     structure = transpose.structure;
     values = encoded && a.constant ? find_reordered(encoded, values) : transpose.reorder(values);
   }
-
-  const Layout layout = encoded ? encoded->layout : Layout{};
-  const Tensor x = a.x.contiguous();
   const Tensor addend = a.bias ? a.bias->contiguous() : y;
   const Product product{dtype_of(x),
                         structure.lists(),
@@ -95,15 +107,9 @@ void run_product(const CsrProduct& a, const Tensor& y, double alpha, double beta
                         alpha,
                         beta,
                         addend.const_data_ptr()};
-  const Plan plan = planned([&](const Overrides& overrides) {
-    const Lists& m = product.matrix;
-    return plan_product({m.rows, m.columns, m.entries, product.k, layout.slices.slices != nullptr,
-                         layout.panels.starts != nullptr, a.planned && !encoded},
-                        launcher.chip(), overrides);
-  });
   launcher([&](const auto& context) {
     const Faults* faults = multiply(context, product, layout, plan);
-    if (!y.is_cpu() && (!checks || !launcher.can_wait())) return;
+    if (faults == nullptr || (!y.is_cpu() && (!checks || !launcher.can_wait()))) return;
     // The product only says that something is wrong. A pass of its own finds the first position.
     const Faults found = fetch(context, faults);
     if ((checks || a.planned) && (found.offsets != 0 || found.columns != 0)) given.check();

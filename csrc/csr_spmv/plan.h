@@ -5,13 +5,15 @@
 
 namespace torch_ops::csr_spmv {
 
-enum class Kernel { Cpu, Slabs, Slices, Panels, Rows, Tiles };
+enum class Kernel { Cpu, Slabs, Slices, Panels, Rows, Columns, Tiles };
 
 struct ProductShape {
-  int64_t rows, columns, entries, k;
+  int64_t rows, columns, entries, k;  // after transposing
+  int64_t sum_bytes;
   // The encodings that the structure has. Whether one suits it depends on its contents.
   bool has_slices, has_panels;
-  bool is_live;  // checked, but open to change, so that it can have no encoding
+  bool is_live;          // checked, but open to change, so that it can have no encoding
+  bool lacks_transpose;  // so that all kernels but Kernel::Columns would first need it made
 };
 
 struct Plan {

@@ -69,7 +69,7 @@ class QuantizedLinear(CheckedLayer):
         if weight.dtype == torch.float64 and not weight.is_meta:
             _check_range(weight, single)
         values, scale, _ = quantize(single, bits=bits, group_size=layer.group_size or None)
-        layer.weight.copy_(pack_int4(values) if bits == 4 else values)
+        layer._plain_weight(None).copy_(pack_int4(values) if bits == 4 else values)
         layer.scale.copy_(scale.view_as(layer.scale))
         if layer.bias is not None and bias is not None:
             layer.bias.detach().copy_(bias.detach())

@@ -104,6 +104,7 @@ template <int kQuads>
 __global__ void __launch_bounds__(kWarps* kWarp, kQuads == 1 ? 7 : 5)
     narrow_patches_kernel(const __grid_constant__ PatchParams p) {
   __shared__ Factors factors[kWarps][kWarp];
+  start_dependents();
   const int64_t n = global_thread_id() / kWarp;
   if (n >= p.chunk.size) return;
   const int64_t i = p.chunk[n];

@@ -50,7 +50,24 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+template <class T>
+void lay_out_as(const CudaContext& context, const SweepParams& p, float* matrix) {
+  const int64_t cells = p.geometry.cells();
+  for_each(context, p.column_values.channels * cells * TableParams::kWidth,
+           [=, filters = p.filters, outputs = p.outputs] __device__(int64_t at) {
+             const int64_t line = at / TableParams::kWidth, output = at % TableParams::kWidth;
+             matrix[at] = output < outputs
+                              ? widen(filters.at<const T>(line % cells, line / cells, output))
+                              : 0;
+           });
+}
+
 }  // namespace
+
+void lay_out_filters(const CudaContext& context, const SweepParams& p, float* matrix) {
+  dispatch<Half, BFloat16, float>(p.column_values.dtype,
+                                  [&]<class T>(T) { lay_out_as<T>(context, p, matrix); });
+}
 
 void sample_table(const CudaContext& context, const TableParams& p) {
   dispatch<Half, BFloat16, float>(p.out.dtype, [&]<class T>(T) {

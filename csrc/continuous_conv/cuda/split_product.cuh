@@ -64,10 +64,12 @@ __device__ inline bool is_sizable(uint32_t bits) {
   return (bits & 0x60000000U) != 0;
 }
 
-// A block takes a stage, and a thread four of its entries.
+// A block takes a stage, and a thread four of its entries. It runs beside the end of the kernel
+// before it, and waits for that only so that the product need not.
 template <class Value>
 __global__ void __launch_bounds__(kColumns* kDepth / 4)
     split_kernel(int64_t depth, int64_t columns, Parts* out, const __grid_constant__ Value value) {
+  start_dependents();
   const int64_t steps = ceil_div(depth, kDepth), stage = block::id();
   const int line = threadIdx.x % kColumns, quad = threadIdx.x / kColumns;
   const int64_t column = stage / steps * kColumns + line, first = stage % steps * kDepth + 4 * quad;
@@ -87,14 +89,17 @@ __global__ void __launch_bounds__(kColumns* kDepth / 4)
   if (threadIdx.x == 0) low.at[0] = __uint_as_float((__float_as_uint(low.at[0]) & ~1U) | lifts);
   out[stage].high[line][quad ^ line % 8] = high;
   out[stage].low[line][quad ^ line % 8] = low;
+  if (stage + 1 == gridDim.x) wait_for_predecessor();
 }
 
-// Splits the b whose entries are value(k, column).
+// Splits the b whose entries are value(k, column). The kernel before it must neither write those
+// nor read `out`.
 template <class Value>
 void split_operand(const CudaContext& context, int64_t depth, int64_t columns, Parts* out,
                    const Value& value) {
-  launch(context, split_kernel<Value>, {count_parts(depth, columns), kColumns * kDepth / 4}, depth,
-         columns, out, value);
+  launch_dependent(context, split_kernel<Value>,
+                   {count_parts(depth, columns), kColumns * kDepth / 4}, depth, columns, out,
+                   value);
 }
 
 template <bool kTransposed>

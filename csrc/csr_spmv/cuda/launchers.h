@@ -15,6 +15,11 @@ const Faults* multiply_vector(const CudaContext&, const Product&, const Layout&)
 const Faults* multiply_matrix(const CudaContext&, const Product&);
 
 void multiply_rows(const CudaContext&, const Product&, int lanes);
+void multiply_columns(const CudaContext&, const Product&);
+
+// Stores y from sums [parts, length] of the accumulation type.
+void add_partial_results(const CudaContext&, const Product&, const void* sums, int64_t parts,
+                         int64_t length);
 
 // These two return an empty encoding if theirs does not suit the matrix.
 Slices plan_slices(const CudaContext&, const Context& lasting, const Lists&);

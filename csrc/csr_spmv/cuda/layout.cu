@@ -1,5 +1,5 @@
 // Tries the encodings on a structure, and launches a plan's kernel.
-#include "common/cuda/launch.cuh"
+#include "common/cuda/warp.cuh"
 #include "csr_spmv/cuda/launchers.h"
 #include "csr_spmv/merge_path.h"
 
@@ -23,7 +23,29 @@ __global__ void scatter_kernel(Lists m, Scatter* scatter) {
                                           : Scatter::None;
 }
 
+// Eight lanes take one result.
+template <class T>
+__global__ void add_parts_kernel(const __grid_constant__ Product p, const Acc<T>* sums, int parts,
+                                 int64_t length) {
+  const int64_t i = global_thread_id() / 8;
+  wait_for_predecessor();
+  double sum = 0;
+#pragma unroll 8
+  for (int part = lane_id() % 8; part < (i < length ? parts : 0); part += 8)
+    sum += sums[part * length + i];
+  sum = sum_lanes(sum, 8);
+  if (lane_id() % 8 == 0 && i < length) p.store<T>(i, static_cast<Acc<T>>(sum));
+}
+
 }  // namespace
+
+void add_partial_results(const CudaContext& context, const Product& p, const void* sums,
+                         int64_t parts, int64_t length) {
+  dispatch_floats(p.dtype, [&]<class T>(T) {
+    launch_dependent(context, add_parts_kernel<T>, {ceil_div(length * 8, 128), 128}, p,
+                     static_cast<const Acc<T>*>(sums), static_cast<int>(parts), length);
+  });
+}
 
 Layout plan_layout(const CudaContext& context, const Context& lasting, const Lists& m) {
   auto* cuts = lasting.scratch<int32_t>(count_tiles(m, kBlockItems) + 1);
@@ -50,6 +72,7 @@ const Faults* multiply(const CudaContext& context, const Product& p, const Layou
   if (kernel == Kernel::Slices) multiply_slices(context, p, layout.slices);
   if (kernel == Kernel::Panels) multiply_panels(context, p, layout.panels);
   if (kernel == Kernel::Rows) multiply_rows(context, p, plan.lanes);
+  if (kernel == Kernel::Columns) multiply_columns(context, p);
   return layout.faults;
 }
 

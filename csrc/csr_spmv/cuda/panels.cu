@@ -2,10 +2,9 @@
 // fits in shared memory, where a gather costs a tenth of one from L2, and with 16-bit columns.
 // A block takes some of the rows of one panel, and a group of lanes one row at a time. If there are
 // several panels, a second launch adds their sums.
-#include "common/cuda/cp_async.cuh"
-#include "common/cuda/launch.cuh"
+
 #include "common/cuda/warp.cuh"
-#include "csr_spmv/cuda/launchers.h"
+#include "csr_spmv/cuda/tiles.cuh"
 
 namespace torch_ops::csr_spmv {
 namespace {
@@ -29,16 +28,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3)
   const auto bounds = [&](int r) { return r < rows ? int2{starts[r], starts[rows + r]} : int2{}; };
   int2 next = bounds(row);
 
-  const T* from = static_cast<const T*>(p.x) + int64_t{panel} * s.width;
-  const auto width =
-      static_cast<int>(lesser<int64_t>(s.width, p.matrix.columns - int64_t{panel} * s.width));
-  const int vectors = is_aligned<uint4>(from) ? width * sizeof(T) / 16 : 0;
-  for (int v = threadIdx.x; v < vectors; v += kThreads)
-    copy_async(shared + v, reinterpret_cast<const uint4*>(from) + v);
-  const int done = vectors * (16 / sizeof(T));
-  block::copy(from + done, width - done, x + done);
-  wait_for_copies();
-  __syncthreads();
+  const int64_t left = int64_t{panel} * s.width;
+  stage_vector(static_cast<const T*>(p.x) + left,
+               static_cast<int>(lesser<int64_t>(s.width, p.matrix.columns - left)), x);
 
   for (; row - lane_id() / s.lanes < rows; row += step) {
     const int2 own = next;
@@ -68,20 +60,6 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3)
       sums[int64_t{panel} * rows + row] = sum;
     }
   }
-}
-
-// Eight lanes take one row.
-template <class T>
-__global__ void add_panels_kernel(const __grid_constant__ Product p, int panels,
-                                  const Acc<T>* sums) {
-  const int64_t row = global_thread_id() / 8;
-  wait_for_predecessor();
-  double sum = 0;
-#pragma unroll 8
-  for (int panel = lane_id() % 8; panel < (row < p.matrix.rows ? panels : 0); panel += 8)
-    sum += sums[panel * p.matrix.rows + row];
-  sum = sum_lanes(sum, 8);
-  if (lane_id() % 8 == 0 && row < p.matrix.rows) p.store<T>(row, static_cast<Acc<T>>(sum));
 }
 
 struct Survey {
@@ -168,9 +146,7 @@ void multiply_panels(const CudaContext& context, const Product& p, const Panels&
         lesser<int64_t>(greater(1, wave / s.count), ceil_div(p.matrix.rows * s.lanes, kThreads));
     auto* sums = s.count > 1 ? context.scratch<Acc<T>>(s.count * p.matrix.rows) : nullptr;
     launch(context, panels_kernel<T>, {per_panel * s.count, kThreads, bytes}, p, s, sums);
-    if (sums != nullptr)
-      launch_dependent(context, add_panels_kernel<T>, {ceil_div(p.matrix.rows * 8, 128), 128}, p,
-                       s.count, sums);
+    if (sums != nullptr) add_partial_results(context, p, sums, s.count, p.matrix.rows);
   });
 }
 

@@ -10,7 +10,8 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kCount = kBlockItems / kThreads;
-constexpr int kRun = 512;  // columns that are summed apart, so that a large batch keeps its digits
+constexpr int kLong = 512;  // columns, past which a lane sums in runs, so that it keeps its digits
+constexpr int kRun = 32;
 
 // Sets row_of[e] for the tile's entries, or to 0 under broken offsets. The rows' bounds follow.
 __device__ void find_rows(const Lists& m, const Tiles& tiles, const Tile& tile, int16_t* row_of) {
@@ -76,27 +77,18 @@ __global__ void __launch_bounds__(kThreads, kPack == 0 ? 6 : 3)
         const auto* a =
             reinterpret_cast<const Values*>(by_row + row(me - member + owner + i * kThreads) * p.k);
         const auto* b = reinterpret_cast<const Values*>(by_column + column * p.k);
-        const int64_t count = column < 0 ? 0 : p.k / kPack;
-        const auto sum_run = [&](int64_t first, int64_t end) {
-          Acc<T> run = 0;
-#pragma unroll 2
-          for (int64_t c = first + member; c < end; c += lanes) {
-            const Values left = a[c];
-            const Values right = b[c];
-#pragma unroll
-            for (int l = 0; l < kPack; ++l) run += widen(left.at[l]) * widen(right.at[l]);
-          }
-          return run;
-        };
         Acc<T> sum = 0;
-        if constexpr (kIsLong) {
-          double total = 0;
-          for (int64_t first = 0; first < count; first += kRun / kPack)
-            total += sum_run(first, lesser(first + kRun / kPack, count));
-          sum = static_cast<Acc<T>>(total);
-        } else {
-          sum = sum_run(0, count);
+        double total = 0;
+        int terms = 0;
+#pragma unroll 2
+        for (int64_t c = member; c < (column < 0 ? 0 : p.k / kPack); c += lanes) {
+          const Values left = a[c];
+          const Values right = b[c];
+#pragma unroll
+          for (int l = 0; l < kPack; ++l) sum += widen(left.at[l]) * widen(right.at[l]);
+          if (kIsLong && ++terms % (kRun / kPack) == 0) total += sum, sum = 0;
         }
+        if (kIsLong) sum = static_cast<Acc<T>>(total + sum);
         sum = sum_lanes(sum, lanes);
         if (member == owner) results[i] = sum;
       }
@@ -128,7 +120,7 @@ void sddmm(const CudaContext& context, const Sampling& p, const Layout& layout) 
     dispatch_index(p.matrix, [&]<class Index>(Index) {
       const auto kernel =
           p.k == 1 ? sddmm_kernel<T, Index, 0>
-          : p.k > kRun
+          : p.k > kLong
               ? (packed ? sddmm_kernel<T, Index, kPack, true> : sddmm_kernel<T, Index, 1, true>)
           : packed ? sddmm_kernel<T, Index, kPack>
                    : sddmm_kernel<T, Index, 1>;

@@ -1,6 +1,7 @@
 // What the kernels over merge-path tiles share. A team of threads, a block or a warp, takes a tile.
 #pragma once
 
+#include "common/cuda/cp_async.cuh"
 #include "common/cuda/launch.cuh"
 #include "csr_spmv/cuda/launchers.h"
 #include "csr_spmv/merge_path.h"
@@ -34,6 +35,18 @@ struct Tiles {
 template <class T>
 __device__ T load_once(const T* at) {
   return bit_cast<T>(__ldcs(reinterpret_cast<const Bits<T>*>(at)));
+}
+
+// The whole block copies a part of x to aligned shared memory, and waits for it.
+template <class T>
+__device__ void stage_vector(const T* from, int count, T* to) {
+  const int vectors = is_aligned<uint4>(from) ? count * sizeof(T) / 16 : 0;
+  for (int v = threadIdx.x; v < vectors; v += blockDim.x)
+    copy_async(reinterpret_cast<uint4*>(to) + v, reinterpret_cast<const uint4*>(from) + v);
+  const int done = vectors * (16 / sizeof(T));
+  block::copy(from + done, count - done, to + done);
+  wait_for_copies();
+  __syncthreads();
 }
 
 // Entries rank, rank + kTeam, ... of a tile. Past its end, nothing is loaded.
