@@ -150,7 +150,7 @@ class CsrMatrix:
 
     @torch.jit.unused
     def _plan(self) -> None:
-        if self._fixed and is_eager(self._col_indices):
+        if self._fixed:
             like = self._values
             if like.requires_grad or self._picks is not None or self._like is not None:
                 like = torch.empty((), dtype=self.dtype, device=self.device).expand(self.nnz)

@@ -64,6 +64,10 @@ __device__ inline bool is_sizable(uint32_t bits) {
   return (bits & 0x60000000U) != 0;
 }
 
+__device__ inline bool is_tiny(uint32_t bits) {
+  return (bits << 1) - 1 < 0x40000000U - 1;  // neither sizable nor 0
+}
+
 // A block takes a stage, and a thread four of its entries. It runs beside the end of the kernel
 // before it, and waits for that only so that the product need not.
 template <class Value>
@@ -168,19 +172,24 @@ __global__ void __launch_bounds__(kThreads, 1)
         bits[side] |= __float_as_uint(pair.at[side]);
       }
     }
-    const float b_drop = (__float_as_uint(stage.b.low[0][0].at[0]) & 1) != 0 ? 1 / kLift : 1;
-    float drops[2];
+    const bool b_is_lifted = (__float_as_uint(stage.b.low[0][0].at[0]) & 1) != 0;
+    const bool has_lifts = __any_sync(kAllLanes, b_is_lifted | is_tiny(bits[0]) | is_tiny(bits[1]));
+    int lifts = 0;  // a bit for each side, and one for b
+    if (has_lifts) {
+      lifts = b_is_lifted ? 4 : 0;
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const bool lifts = (__ballot_sync(kAllLanes, is_sizable(bits[side])) >> 4 * group & 15) == 0;
-      const float lift = lifts ? kLift : 1;
-      drops[side] = lifts ? b_drop / kLift : b_drop;
+      for (int side = 0; side < 2; ++side) {
+        if ((__ballot_sync(kAllLanes, is_sizable(bits[side])) >> 4 * group & 15) == 0)
+          lifts |= 1 << side;
 #pragma unroll
-      for (int quad = 0; quad < kDepth / 4; ++quad) {
-        float& part = low[quad / 2][quad % 2 * 2 + side];
-        part *= lift;
-        part -= high[quad / 2][quad % 2 * 2 + side] = truncated(part);
+        for (int quad = 0; quad < kDepth / 4; ++quad)
+          low[quad / 2][quad % 2 * 2 + side] *= (lifts >> side & 1) != 0 ? kLift : 1;
       }
+    }
+#pragma unroll
+    for (int at = 0; at < 16; ++at) {
+      high[at / 4][at % 4] = truncated(low[at / 4][at % 4]);
+      low[at / 4][at % 4] -= high[at / 4][at % 4];
     }
     // Tensor cores truncate as they sum. So the small products go first, and each stage starts from
     // zero and is added to the totals with proper rounding.
@@ -197,8 +206,14 @@ __global__ void __launch_bounds__(kThreads, 1)
     wgmma_commit();
     wgmma_wait_all(sums);
     pipeline.release(step);
+    const auto drop = [&](int bit) { return (lifts >> bit & 1) != 0 ? 1 / kLift : 1; };
+    if (has_lifts) {
 #pragma unroll
-    for (int at = 0; at < 32; ++at) totals[at] += sums[at] * drops[at / 2 % 2];
+      for (int at = 0; at < 32; ++at) totals[at] += sums[at] * (drop(at / 2 % 2) * drop(2));
+    } else {
+#pragma unroll
+      for (int at = 0; at < 32; ++at) totals[at] += sums[at];
+    }
     // The others have most likely left the stage before this one.
     if (threadIdx.x == 0 && step > 0 && step - 1 + kStages < steps) load(step - 1 + kStages);
   }
