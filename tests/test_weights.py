@@ -206,3 +206,11 @@ def test_the_weight_of_a_sparse_layer_has_no_data():
     for use in (torch.nn.init.zeros_, torch.sum, lambda x: x.data):
         with pytest.raises(RuntimeError, match="has no dense weight"):
             use(weight)
+
+
+@each_converter
+def test_inside_a_transformer_decoder(convert, device):
+    model = torch.nn.TransformerDecoderLayer(16, 2, 32, 0.0, batch_first=True, device=device)
+    x, memory = torch.randn(2, 3, 5, 16, device=device)
+    with torch.no_grad():
+        assert_matches(*(layer.eval()(x, memory) for layer in swapped(model, convert)))

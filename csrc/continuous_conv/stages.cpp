@@ -159,11 +159,10 @@ void run_plan(const Context& context, const SweepParams& p, const Sweep& s) {
     } else {
       sweep_by_chunks(context, p, features(), s);
     }
-    add_long_rows(context, p);
   }
 }
 
-// Each sweep has a launcher of its own, which frees its scratch memory.
+// The short and the long rows each have a launcher of their own, which frees its scratch memory.
 void run_sweep(OwnedGeometry& geometry, Sweep s) {
   if (!s.row_result.defined() && !s.filter_result.defined()) return;
   Launcher launcher(s.filters.device());
@@ -183,7 +182,10 @@ void run_sweep(OwnedGeometry& geometry, Sweep s) {
                            s.row_values.defined() ? s.row_values.const_data_ptr() : nullptr,
                            s.row_result.defined() ? s.row_result.data_ptr() : nullptr,
                            view_of<void*>(s.filter_result)};
-  launcher([&](const auto& context) { run_plan(context, params, s); });
+  Launcher{s.filters.device()}([&](const auto& context) { run_plan(context, params, s); });
+  launcher([&]<class Context>(const Context& context) {
+    if constexpr (kOnGpu<Context>) add_long_rows(context, params);
+  });
 }
 
 at::ScalarType real_type(const Convolution& c) {
