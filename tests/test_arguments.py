@@ -312,3 +312,10 @@ def test_a_zero_point_out_of_range_raises(device):
     a = torch.ones(2, 16, dtype=torch.int8, device=device)
     with pytest.raises(RuntimeError, match=r"b_zero_point must be from -128 to 127 .* got 128"):
         quantized_inner_product(a, a, b_zero_point=torch.tensor([0, 128], device=device))
+
+
+def test_ragged_features_need_ragged_positions():
+    points = torch.rand(4, 3)
+    features = ml3d.classes.RaggedTensor.from_row_splits(points, torch.tensor([0, 2, 4]))
+    with pytest.raises(RuntimeError, match="inp_positions must be ragged"):
+        ml3d.layers.SparseConv(3, 1, [3, 3, 3])(features, points, points, 1.0)

@@ -1,5 +1,6 @@
 """Compiling the public functions that are not in operators/, and numbers that change."""
 
+import numpy as np
 import pytest
 import torch
 from test_contract import Module, as_tuple, assert_all_match
@@ -129,3 +130,16 @@ def test_a_compiled_call_still_refuses_a_bad_number(device):
         compiled(0.5)
         with pytest.raises(RuntimeError, match=message):
             compiled(-0.5)
+
+
+def test_numpy_scalars_compile():
+    torch.compiler.reset()
+    radius, extent = np.float64(0.5), np.float32(0.75)
+    layer, points = nn.ContinuousConv(3, 2, 3), torch.rand(20, 3)
+
+    def function(p):
+
+        return layer(p, p, p, extent), torch_ops.radius_search(p, p, radius).row_splits
+
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    assert_all_match(compiled(points), function(points))

@@ -191,3 +191,19 @@ def test_one_input_gets_its_bias_within_the_product(shape, device):
             x if a is None else torch.stack([x, 1 - x]) for x, a in zip(inputs, axes, strict=True)
         ]
         assert_matches(*(torch.vmap(f, axes)(*batch) for f in (ours, reference)))
+
+
+@pytest.mark.parametrize("layout", [torch.strided, torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_a_followed_tensor_with_another_pattern_raises(layout, device):
+    def laid_out(dense):
+        return dense if layout == torch.strided else dense.to_sparse(layout=layout)
+
+    eye, x = torch.eye(2, device=device), torch.tensor([1.0, 10], device=device)
+    weight = laid_out(eye.clone()).requires_grad_()
+    matrix = CsrMatrix(weight)
+    with torch.no_grad():
+        weight.copy_(laid_out(2 * eye))
+        assert (matrix @ x).tolist() == [2, 20]
+        weight.copy_(laid_out(eye.flip(0)))
+    with pytest.raises(RuntimeError, match="has another pattern now"):
+        matrix @ x

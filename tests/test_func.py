@@ -9,6 +9,7 @@ from torch import func
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_ops
+import torch_ops.open3d as ml3d
 
 each_differentiable = each(lambda op: op.differentiable)
 
@@ -176,3 +177,32 @@ def test_vmap_refuses_lists_of_different_sizes():
     clouds = torch.stack([torch.zeros(4, 3), torch.arange(12.0).view(4, 3)])
     with pytest.raises(RuntimeError, match="Give the clouds as one batch"):
         func.vmap(lambda x: torch_ops.radius_search(x, x, 0.5).distance)(clouds)
+
+
+def test_open3d_has_no_tangents_where_it_has_no_gradients(device):
+    points = torch.rand(20, 3, device=device)
+    layer = ml3d.layers.ContinuousConv(3, 2, [3, 3, 3], window_function=lambda r: 1 - r).to(device)
+    _, tangent = torch.func.jvp(
+        lambda p, extent: layer(points, p, points, extent),
+        (points, torch.tensor(0.8)),
+        (torch.ones_like(points), torch.tensor(1.0)),
+    )
+    assert not tangent.any()
+
+
+def test_the_jacobian_of_no_edges(device):
+    points = torch.rand(4, 3, device=device)
+    jacobian = torch.func.jacrev(lambda q: torch_ops.radius_search(points, q, 0.1).distance)
+    assert jacobian(points + 5).shape == (0, 4, 3)
+
+
+def test_a_period_made_of_tensors_has_their_gradient(device):
+    points, size = torch.rand(20, 3, device=device), torch.tensor(0.9, device=device)
+
+    def slope(period):
+        total = lambda s: torch_ops.knn_search(points, points, 3, period=period(s)).distance.sum()  # noqa: E731
+        return torch.func.grad(total)(size)
+
+    expected = slope(lambda s: torch.stack([s, s, 0 * s]))
+    assert expected != 0
+    assert_matches(slope(lambda s: [s, s, None]), expected)

@@ -9,6 +9,7 @@ from references import assert_matches, sorted_rows, splits_of
 from test_neighbors import METRICS, parts
 
 import torch_ops
+import torch_ops.open3d as ml3d
 from torch_ops import (
     CsrMatrix,
     dequantize,
@@ -62,10 +63,11 @@ def test_float64_searches_raise(scale, device):
             search()
 
 
-def test_an_extent_below_float32_raises():
+@pytest.mark.parametrize("extent", [1e-45, 1e50])
+def test_an_extent_beyond_float32_raises(extent):
     points = torch.zeros(2, 3)
     with pytest.raises(RuntimeError, match="extents must be within the range of float32"):
-        nn.ContinuousConv(3, 1, 2)(points, points, points, 1e-45)
+        nn.ContinuousConv(3, 1, 2)(points, points, points, extent)
 
 
 def test_repeated_integers_add_up_without_wrapping(device):
@@ -194,3 +196,25 @@ def test_float64_weights_beyond_the_scales_range_raise(size):
     linear.weight.data *= size
     with pytest.raises(RuntimeError, match="within the range of float32"):
         nn.QuantizedLinear.from_float(linear)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 3e21])
+@pytest.mark.parametrize("shape", [(), (3,)], ids=str)
+def test_open3d_at_extreme_scales(shape, scale, device):
+    points = torch.tensor([[0.0, 0, 0], [3, 0, 0], [1, 0, 0]], device=device)
+    radii = torch.full(shape, 1.5, device=device)
+    found = ml3d.layers.RadiusSearch()(scale * points, scale * points, scale * radii.expand(3))
+    assert found.neighbors_row_splits.tolist() == [0, 2, 3, 5]
+    layer = ml3d.layers.ContinuousConv(3, 2, [3, 3, 3], window_function=lambda r: 1 - r).to(device)
+    assert_matches(*(layer(points, s * points, s * points, 2 * s * radii) for s in (scale, 1)))
+
+
+def test_repeated_floats_keep_their_digits(device):
+    places, values = np.zeros(100_000, int), np.full(100_000, 0.1, np.float32)
+    index = torch.zeros(2, len(places), dtype=torch.int64)
+    for matrix in (
+        scipy.sparse.coo_array((values, (places, places)), (1, 1)),
+        torch.sparse_coo_tensor(index, values, (1, 1), device=device),
+    ):
+        product = CsrMatrix(matrix).to(device) @ torch.ones(1, device=device)
+        assert product.dtype == torch.float32 and product.item() == pytest.approx(1e4, rel=1e-6)

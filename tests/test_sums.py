@@ -165,3 +165,12 @@ def test_the_quantized_layers_backward_sums_in_float32(dtype, device):
     x = torch.ones(2, 8, dtype=dtype, device=device, requires_grad=True)
     nn.QuantizedLinear.from_float(linear)(x).backward(grad)
     assert_matches(x.grad, torch.full((2, 8), 16 * 4096 * 2.0**-30))
+
+
+@pytest.mark.parametrize("outputs", [16_000, 300_000])
+def test_the_quantized_layers_backward_over_many_outputs(outputs, device):
+    layer = nn.QuantizedLinear(8, outputs, device=device)
+    layer.weight.fill_(100), layer.scale.fill_(0.001)
+    x = torch.ones(1, 8, device=device, requires_grad=True)
+    layer(x).sum().backward()
+    assert_matches(x.grad, torch.full((1, 8), 0.1 * outputs), 1e-5)

@@ -123,7 +123,7 @@ def test_a_sparse_layer_refuses_other_encodings(device):
         layer, state | {"col_indices": state["col_indices"] + 1}, r"col_indices\[3\] is 4"
     )
     assert_refused(layer, state | {"col_indices": state["col_indices"].float()}, "must have dtype")
-    assert_refused(layer, {"values": state["values"]}, "lacks crow_indices and col_indices")
+    assert_refused(layer, {"col_indices": state["col_indices"]}, "lacks values and crow_indices")
 
 
 def test_convolutions_refuse_each_others_state():
@@ -214,3 +214,43 @@ def test_inside_a_transformer_decoder(convert, device):
     x, memory = torch.randn(2, 3, 5, 16, device=device)
     with torch.no_grad():
         assert_matches(*(layer.eval()(x, memory) for layer in swapped(model, convert)))
+
+
+def test_the_check_comes_after_the_users_hooks():
+    layer, source = nn.QuantizedLinear(4, 3), torch.nn.Linear(4, 3)
+    layer.register_load_state_dict_pre_hook(lambda *_: None)
+    assert_refused(layer, source.state_dict(), "weight must have dtype torch.int8")
+    converted = nn.QuantizedLinear.from_float(source)
+    layer.register_load_state_dict_pre_hook(
+        lambda _, state, *rest: state.update(converted.state_dict())
+    )
+    layer.load_state_dict(source.state_dict())
+    assert torch.equal(layer.weight, converted.weight)
+
+
+def test_a_sparse_layer_loads_its_parameters_alone():
+    layer, source = (nn.SparseLinear(torch.randn(3, 3).tril()) for _ in range(2))
+    layer.load_state_dict(dict(source.named_parameters()), strict=False)
+    assert torch.equal(layer.values, source.values)
+
+
+@each_converter
+def test_an_encoder_exports(convert):
+    model = torch.nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True).eval()
+    ours, twin = swapped(model, convert)
+    x = torch.randn(3, 5, 16)
+    with torch.no_grad():
+        assert_matches(torch.export.export(ours, (x,)).module()(x), twin.train()(x))
+
+
+@each_converter
+@pytest.mark.filterwarnings("ignore:.*nested tensors.*")
+def test_after_a_float_layer_that_drops_the_padding(convert, device):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True, device=device)
+    model = torch.nn.TransformerEncoder(layer, 2)
+    model.layers[1].linear1 = convert(model.layers[1].linear1)
+    x = torch.randn(3, 5, 16, device=device)
+    mask = torch.arange(5, device=device) >= torch.tensor([[5], [3], [4]], device=device)
+    expected = model(x, src_key_padding_mask=mask)[~mask]
+    with torch.no_grad():
+        assert_matches(model.eval()(x, src_key_padding_mask=mask)[~mask], expected, 1e-2)

@@ -18,9 +18,16 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_flag(value: Any) -> bool:
-    if _is_plain(value):
-        return False
-    return isinstance(value, bool) or "bool" in str(getattr(value, "dtype", ""))
+    if _is_plain(value) or not hasattr(value, "ndim"):
+        return isinstance(value, bool)
+    # A compiler knows a NumPy scalar's type only as a tensor's.
+    if torch.compiler.is_compiling():
+        value = torch.as_tensor(value)
+    return "bool" in str(value.dtype)
+
+
+def _is_single(value: Any) -> bool:
+    return value.numel() == 1 if isinstance(value, Tensor) else getattr(value, "ndim", 1) == 0
 
 
 def _is_sequence(value: Any) -> bool:
@@ -41,7 +48,7 @@ def real(value: Any, name: str, wanted: str = "a number") -> float:
     """A Python number, which under `torch.compile` may stand for any."""
     if _is_plain(value):
         return value
-    if _is_flag(value) or not (isinstance(value, numbers.Real) or getattr(value, "ndim", 1) == 0):
+    if _is_flag(value) or not (_is_single(value) or isinstance(value, numbers.Real)):
         raise _refuse(value, name, wanted)
     return float(value)
 
@@ -52,8 +59,10 @@ def _whole(value: Any, name: str) -> int:
         return value  # type: ignore[return-value]
     if isinstance(value, Tensor) and torch.jit.is_tracing():
         return value  # type: ignore[return-value]
-    if not _is_flag(value) and hasattr(value, "__index__") and getattr(value, "ndim", 0) == 0:
-        return operator.index(value)
+    if not _is_flag(value) and (_is_single(value) or isinstance(value, numbers.Integral)):
+        number = value.item() if hasattr(value, "ndim") else operator.index(value)
+        if isinstance(number, int | torch.SymInt):
+            return number  # type: ignore[return-value]
     raise _refuse(value, name, "an integer")
 
 
@@ -93,6 +102,8 @@ def _as_tensor(value: Any, name: str, like: Tensor, dtype: torch.dtype) -> Tenso
             if isinstance(value, Tensor)
             else torch.full([], real(value, name, "a number or a tensor"), dtype=dtype, device=_CPU)
         )
+    if not _is_plain(value) and getattr(value, "ndim", 1) == 0 and not isinstance(value, Tensor):
+        value = torch.as_tensor(value).to(dtype)
     # A compiler's CUDA graph would replay a number on the CPU with its value at the capture.
     if isinstance(value, Tensor):
         return value.to(like.device) if value.dim() == 0 else value
@@ -112,7 +123,10 @@ def as_tensor(
 
 @torch.jit.unused
 def _check_extent(extent: Any) -> None:
-    if not isinstance(extent, Tensor) and not real(extent, "extents", "a number or a tensor") > 0:
+    # To a compiler a NumPy scalar is a tensor, whose value it does not know.
+    if isinstance(extent, Tensor) or (torch.compiler.is_compiling() and not _is_plain(extent)):
+        return
+    if not real(extent, "extents", "a number or a tensor") > 0:
         raise RuntimeError(f"extents must be positive, got {extent}")
 
 
@@ -135,22 +149,23 @@ def as_period(period: Period, device: torch.device) -> Tensor | None:
             raise RuntimeError(_flags_are_no_period())
         return torch.atleast_1d(period).to(device)
     if not torch.jit.is_scripting():
-        lengths = _lengths(period)
-    elif isinstance(period, float):
+        return _period_of(period, device)
+    if isinstance(period, float):
         lengths = [period]
     elif isinstance(period, int):
         lengths = [float(period)]
     else:
         lengths = period
+    _check_lengths(lengths)
+    return torch.cat([torch.full([1], x, dtype=torch.float64, device=device) for x in lengths])
+
+
+def _check_lengths(lengths: list[float]) -> None:
     for length in lengths:
         if not length >= 0:
             raise RuntimeError(f"period must be positive, or 0 for an open axis, got {length}")
     if len(lengths) == 0:
         raise RuntimeError("period must have one length, or one for each axis, got none")
-    # Unlike a copy from the host, these fills can be captured in a CUDA graph.
-    if torch.jit.is_scripting():
-        return torch.cat([torch.full([1], x, dtype=torch.float64, device=device) for x in lengths])
-    return torch.cat([_filled([1], x, device, torch.float64) for x in lengths])
 
 
 def _flags_are_no_period() -> str:
@@ -158,8 +173,19 @@ def _flags_are_no_period() -> str:
 
 
 @torch.jit.unused
-def _lengths(period: Any) -> list[float]:
-    lengths = list(period) if _is_sequence(period) else [period]
-    if any(_is_flag(length) for length in lengths):
+def _period_of(period: Any, device: torch.device) -> Tensor:
+    given = list(period) if _is_sequence(period) else [period]
+    if any(_is_flag(length) for length in given):
         raise RuntimeError(_flags_are_no_period())
-    return [0.0 if length is None else real(length, "period") for length in lengths]
+    # Tensors keep their gradients, and are checked by the search.
+    lengths = [0.0 if x is None or isinstance(x, Tensor) else real(x, "period") for x in given]
+    _check_lengths(lengths)
+    # Unlike a copy from the host, these fills can be captured in a CUDA graph.
+    return torch.cat(
+        [
+            x.reshape(1).to(device, torch.float64)
+            if isinstance(x, Tensor)
+            else _filled([1], length, device, torch.float64)
+            for x, length in zip(given, lengths, strict=True)
+        ]
+    )

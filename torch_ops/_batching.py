@@ -191,10 +191,12 @@ _RULES: dict[str, Callable[[Batched], Results] | None] = {
 
 def _apply(name: str, info: Any, axes: tuple[Any, ...], *given: Any) -> tuple[Any, int | None]:
     b = Batched(getattr(torch.ops.torch_ops, name).default, info.batch_size, axes, given)
-    if b.size == 0:
-        raise RuntimeError(f"vmap over {b.op.name()} needs a batch of at least 1, got 0")
     rule = _RULES[name]
-    results = (rule(b) if rule else None) or b.loop()
+    if b.size == 0:  # a member of ones gives the shapes
+        members = {name: b[name].new_ones(b[name].shape[1:]) for name in b.names}
+        results = [x.expand(0, *x.shape) for x in b.run(**members)]
+    else:
+        results = (rule(b) if rule else None) or b.loop()
     returns = b.op._schema.returns
     if len(returns) != 1:
         return (tuple(results), 0) if results else (None, None)

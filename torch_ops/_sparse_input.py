@@ -8,6 +8,10 @@ from torch import Tensor
 from torch_ops._arguments import sizes_of
 
 Parts = tuple[Tensor, Tensor, Tensor, int]  # offsets, columns, values and width
+_CHANGED = (
+    "the tensor that this CsrMatrix follows has another pattern now. Make a new CsrMatrix, or "
+    "train the values alone with from_csr or from_coo"
+)
 
 
 @torch.jit.unused
@@ -52,10 +56,10 @@ def as_csr(matrix: Tensor) -> Tensor:
         matrix = matrix.to_sparse_coo()
     if matrix.is_mkldnn or (matrix.layout != torch.strided and matrix.dense_dim() > 0):
         matrix = matrix.to_dense()
-    if matrix.layout != torch.sparse_coo or matrix.dtype == torch.bool:
+    if matrix.layout != torch.sparse_coo or matrix.dtype == torch.bool or matrix.is_coalesced():
         return matrix.to_sparse_csr()
     return (
-        matrix.to(torch.promote_types(matrix.dtype, torch.float32))
+        matrix.to(torch.promote_types(matrix.dtype, torch.float64))
         .coalesce()
         .to_sparse_csr()
         .to(matrix.dtype)
@@ -63,9 +67,22 @@ def as_csr(matrix: Tensor) -> Tensor:
 
 
 @torch.jit.unused
-def sparse_values(matrix: Tensor) -> Tensor:
-    """In CSR order."""
-    return as_csr(matrix).values()
+def followed_values(matrix: Tensor, crow: Tensor, col: Tensor, picks: Tensor | None) -> Tensor:
+    """In CSR order, of a tensor that should still have this pattern; at `picks` if dense."""
+    if picks is not None:
+        values = matrix.flatten().index_select(0, picks.to(matrix.device))
+        changed = values.count_nonzero() != matrix.count_nonzero()
+    else:
+        csr = as_csr(matrix)
+        values, now = csr.values(), (csr.crow_indices(), csr.col_indices())
+        if (now[0].shape, now[1].shape) != (crow.shape, col.shape):
+            raise RuntimeError(_CHANGED)
+        changed = (now[0] != crow.to(csr.device)).any() | (now[1] != col.to(csr.device)).any()
+    if not is_eager(values):
+        return values.masked_fill(changed, torch.nan)
+    if not values.is_meta and changed:
+        raise RuntimeError(_CHANGED)
+    return values
 
 
 def read_matrix(matrix: Any) -> tuple[Parts, bool]:
@@ -83,12 +100,16 @@ def read_matrix(matrix: Any) -> tuple[Parts, bool]:
         crow, col, values = csr.crow_indices(), csr.col_indices(), csr.values().clone()
     else:
         integral = matrix.dtype.kind in "biu"
-        if matrix.format == "coo" and matrix.dtype.kind in "iu":
+        dtype = "float64" if integral else matrix.dtype
+        if matrix.format == "coo" and matrix.dtype.kind in "iuf":
             matrix = type(matrix)(
                 (matrix.data.astype("float64"), (matrix.row, matrix.col)), matrix.shape
             )
         csr = matrix.tocsr()
-        crow, col, values = (torch.tensor(array) for array in (csr.indptr, csr.indices, csr.data))
+        crow, col, values = (
+            torch.tensor(array)
+            for array in (csr.indptr, csr.indices, csr.data.astype(dtype, copy=False))
+        )
     if len(crow) != matrix.shape[0] + 1:
         raise ValueError(f"matrix must have {matrix.shape[0] + 1} crow_indices, got {len(crow)}")
     indices = own_index(crow, "crow_indices"), own_index(col, "col_indices")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_ops import _sparse_input as inputs
 from torch_ops._arguments import real
-from torch_ops._sparse_input import is_eager, sparse_values
+from torch_ops._sparse_input import followed_values, is_eager
 
 
 def csr_spmv(
@@ -175,9 +175,9 @@ class CsrMatrix:
     def _current_values(self) -> Tensor:
         """In CSR order."""
         values, picks, like = self._values, self._picks, self._like
-        if not torch.jit.is_scripting() and values.layout != torch.strided:
-            values = sparse_values(values)
-        if picks is not None:
+        if not torch.jit.is_scripting() and values.dim() == 2:
+            values = followed_values(values, self._crow_indices, self._col_indices, picks)
+        elif picks is not None:
             values = values.flatten().index_select(0, picks.to(values.device))
         return values if like is None else values.to(like.device, like.dtype)
 

@@ -116,8 +116,12 @@ void check_data(const Convolution& c) {
     return;
   const auto least = (c.extents.numel() == 1 ? c.extents : c.extents.min()).item<double>();
   TORCH_CHECK(least > 0, "extents must be positive, got ", least);
-  TORCH_CHECK(c.features.scalar_type() == at::kDouble || least >= std::numeric_limits<float>::min(),
-              "extents must be within the range of float32, got ", least,
+  if (c.features.scalar_type() == at::kDouble) return;
+  using Limits = std::numeric_limits<float>;
+  const bool may_exceed = c.extents.numel() > 1 && c.extents.scalar_type() == at::kDouble;
+  const double most = may_exceed ? c.extents.nan_to_num(0, 0).max().item<double>() : least;
+  TORCH_CHECK(least >= Limits::min() && (most <= Limits::max() || std::isinf(most)),
+              "extents must be within the range of float32, got ", least < 1 ? least : most,
               ". Scale the positions, or use float64 features");
 }
 

@@ -48,6 +48,14 @@ def weight_and_bias(layer: torch.nn.Module, name: str) -> tuple[Tensor, Tensor |
     return (weight.detach().T if is_conv1d else weight.detach()), bias
 
 
+@torch.jit.unused
+def on_nested(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+    """A TransformerEncoder whose first layer is float hands the others its sequences unpadded."""
+    parts = x.unbind()
+    out = layer._linear(torch.cat(parts), bias).split([len(part) for part in parts])
+    return torch.nested.as_nested_tensor(list(out), layout=x.layout)
+
+
 def as_rows(x: Tensor, features: int) -> Tensor:
     if x.dim() == 0 or x.size(-1) != features:
         raise RuntimeError(f"x must have shape [..., {features}], got {list(x.shape)}")
@@ -65,6 +73,8 @@ class LayerWeight(Tensor):
 
     @staticmethod
     def of(layer: Any, tensor: Tensor) -> Tensor:
+        if type(tensor) not in (Tensor, torch.nn.Parameter):  # torch.export's stand-ins
+            return tensor
         weight = tensor.as_subclass(LayerWeight)
         weight.layer = layer
         return weight

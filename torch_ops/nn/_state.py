@@ -34,19 +34,17 @@ class CheckedLayer(torch.nn.Module):
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        # A hook of the user's may yet turn the state into ours.
-        if not self._load_state_dict_pre_hooks:
-            given = {
-                key.removeprefix(prefix): x
-                for key, x in state_dict.items()
-                if key.startswith(prefix)
-            }
-            try:
-                self._check_given(given)
-            except RuntimeError as error:
-                layer = f"{type(self).__name__} {prefix.removesuffix('.')}".strip()
-                raise RuntimeError(f"the state dict does not fit {layer}: {error}") from None
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        # As the last hook, since one of the user's may turn the state into ours.
+        with self._register_load_state_dict_pre_hook(self._check_loaded):
+            super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _check_loaded(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        given = {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
+        try:
+            self._check_given(given)
+        except RuntimeError as error:
+            layer = f"{type(self).__name__} {prefix.removesuffix('.')}".strip()
+            raise RuntimeError(f"the state dict does not fit {layer}: {error}") from None
 
     def _check_given(self, given: dict[str, Any]) -> None:
         own = {name: x for name, x in (self._parameters | self._buffers).items() if x is not None}
@@ -57,7 +55,8 @@ class CheckedLayer(torch.nn.Module):
                 raise RuntimeError(f"it has {name}, where the layer has {', '.join(own)}")
         encoding = [name for name in self._encoding() if name in own]
         missing = [name for name in encoding if name not in given]
-        if missing and missing != encoding:
+        # Parameters alone are what a checkpoint of the trained tensors holds.
+        if missing and any(name in given and name in self._buffers for name in encoding):
             raise RuntimeError(
                 f"it lacks {' and '.join(missing)}, but {', '.join(encoding)} belong together"
             )

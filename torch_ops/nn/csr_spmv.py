@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_ops._sparse_input import read_matrix
-from torch_ops.nn._linear import LayerWeight, as_rows, weight_and_bias
+from torch_ops.nn._linear import LayerWeight, as_rows, on_nested, weight_and_bias
 from torch_ops.nn._state import CheckedLayer
 
 _FACTS = {
@@ -132,6 +132,8 @@ class SparseLinear(CheckedLayer):
         return self._linear(x, self.bias)
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if not torch.jit.is_scripting() and x.is_nested:
+            return on_nested(self, x, bias)
         rows = as_rows(x, self.in_features)
         values: Tensor = self.values
         converts = self._takes_any_type and x.is_floating_point() and x.dtype != values.dtype

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_ops._arguments import whole
-from torch_ops.nn._linear import LayerWeight, as_rows, weight_and_bias
+from torch_ops.nn._linear import LayerWeight, as_rows, on_nested, weight_and_bias
 from torch_ops.nn._state import CheckedLayer
 from torch_ops.quantized import pack_int4, quantize
 
@@ -107,6 +107,8 @@ class QuantizedLinear(CheckedLayer):
         return self._linear(x, self.bias)
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if not torch.jit.is_scripting() and x.is_nested:
+            return on_nested(self, x, bias)
         weight = self.weight if torch.jit.is_scripting() else self._plain_weight(None)
         rows = as_rows(x, self.in_features)
         out = torch.ops.torch_ops._quantized_linear(

@@ -3,7 +3,9 @@
 from collections import namedtuple
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 
 def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
@@ -21,14 +23,8 @@ def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
 
 # Options of Open3D's other layers, of ours and of torch's, which would change the result.
 _OPTIONS = {
-    *(
-        "metric",
-        "ignore_query_point",
-        "return_distances",
-        "normalize_distances",
-        "max_neighbors",
-        "period",
-    ),
+    *("metric", "ignore_query_point", "return_distances", "normalize_distances"),
+    *("max_neighbors", "period"),
     *("radius_search_metric", "radius_search_ignore_query_points", "use_dense_layer_for_center"),
     *("align_corners", "coordinate_mapping", "interpolation", "window", "window_function", "bias"),
     *("stride", "padding", "dilation", "groups", "dimensions", "device", "dtype"),
@@ -45,7 +41,13 @@ def refuse_options(layer: object, further: dict[str, Any]) -> None:
 
 def constant(tensor: Tensor) -> Tensor:
     """Open3D differentiates by features and filters alone, and models were tuned on that."""
-    return tensor.detach() if tensor.requires_grad else tensor
+    is_dual = forward_ad._current_level >= 0
+    return tensor.detach() if tensor.requires_grad or is_dual else tensor
+
+
+def squares_leave_range(radii: Tensor) -> bool:
+    """Whether float32 cannot hold the square of one of these."""
+    return bool(radii.log10().abs_().nan_to_num_(0, 0).gt(18).any())
 
 
 def scalar(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_ops._arguments import real, sizes_of, whole
 from torch_ops.nn._state import CheckedLayer
-from torch_ops.open3d._arguments import refuse_options, scalar
+from torch_ops.open3d._arguments import constant, refuse_options, scalar
 from torch_ops.open3d._convolutions import continuous_conv, continuous_conv_transpose
 from torch_ops.open3d._search_layers import FixedRadiusSearch, RadiusSearch
 from torch_ops.open3d.classes import RaggedTensor, unpacked
@@ -86,7 +86,7 @@ class _Convolution(CheckedLayer):
 
     def _finish(self, out: Tensor) -> Tensor:
         if (bias := self.bias) is not None:
-            out += bias
+            out = out + bias
         return out if self.activation is None else self.activation(out)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -172,7 +172,10 @@ class ContinuousConv(_Convolution):
                 f"got invalid shape {list(extents.shape)}"
             )
         is_fixed = extents.numel() == 1
-        radius = (scalar(extents) if is_fixed else extents) / 2
+        radius = constant(scalar(extents) if is_fixed else extents) / 2
+        if is_fixed and self.window_function and not 1e-18 < float(radius) < 1e18:
+            # Only this search normalises distances before their squares leave float32's range.
+            is_fixed, radius = False, radius.expand(len(out_positions))
         search = self.fixed_radius_search if is_fixed else self.radius_search
         vars(self)["nns"] = search(inp_positions, out_positions, radius)
         if self.window_function is None:
@@ -296,6 +299,8 @@ class _SparseConvolution(_Convolution):
         out_positions: Cloud,
         **values: Any,
     ) -> Cloud:
+        if isinstance(inp_features, RaggedTensor) and not isinstance(inp_positions, RaggedTensor):
+            raise RuntimeError("inp_positions must be ragged as inp_features is, or the clouds mix")
         positions, row_splits = unpacked(out_positions)
         out = self._convolve(
             operator,

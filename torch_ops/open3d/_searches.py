@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from torch_ops._arguments import as_tensor, whole
-from torch_ops.open3d._arguments import check_shape, constant, result_type, scalar
+from torch_ops.open3d._arguments import (
+    check_shape,
+    constant,
+    result_type,
+    scalar,
+    squares_leave_range,
+)
 
 _FIELDS = ("neighbors_index", "neighbors_row_splits", "neighbors_distance")
 _FixedRadius = result_type("fixed_radius_search", *_FIELDS)
@@ -131,7 +137,9 @@ def radius_search(
 ) -> Any:
     """The points at a distance of less than each query's radius."""
     check_shape("radii", as_tensor(radii, "radii", points), len(queries))
-    radii = constant(radii).to(points)
+    radii, dtype = constant(radii).to(points), points.dtype
+    if metric == "L2" and dtype == queries.dtype == torch.float32 and squares_leave_range(radii):
+        points, queries, radii = points.double(), queries.double(), radii.double()
     lists = _search(
         torch.ops.torch_ops.radius_search,
         points,
@@ -145,10 +153,9 @@ def radius_search(
     distance, index, row_splits = lists
     radii = radii.to(distance.dtype)
     limits = _by_edge(radii * radii if metric == "L2" else radii, lists)
-    lists = _kept(
-        (distance / limits if normalize_distances else distance, index, row_splits),
-        distance < limits,
-    )
+    reported = distance / limits if normalize_distances else distance
+    reported = reported if points.dtype == dtype else reported.to(dtype)
+    lists = _kept((reported, index, row_splits), distance < limits)
     return _result(_Radius, lists, index_dtype, return_distances)
 
 
@@ -164,13 +171,14 @@ def knn_search(
     return_distances: bool = False,
 ) -> Any:
     """The `k` nearest points. Those at the query are dropped after the k are chosen."""
+    k = whole(k, "k")
     if k < 1:
         raise RuntimeError(f"k must be at least 1, got {k}")
     lists = _search(
         torch.ops.torch_ops.knn_search,
         points,
         queries,
-        whole(k, "k"),
+        k,
         metric,
         False,
         points_row_splits,
