@@ -3,7 +3,6 @@
 from collections import namedtuple
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
