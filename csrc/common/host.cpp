@@ -164,6 +164,32 @@ Tensor wide_mm(const Tensor& a, const Tensor& b) {
   return at::mm_out(out, a, b, type);
 }
 
+Tensor long_mm(const Tensor& a, const Tensor& b) {
+  constexpr int64_t kRun = 512;  // terms that are summed apart
+  if (!a.is_cpu() || a.scalar_type() == at::kDouble || a.size(1) <= kRun) return wide_mm(a, b);
+  const int64_t runs = a.size(1) / kRun;
+  // As many runs at once as have their results in cache.
+  const int64_t step =
+      std::max<int64_t>(1, (1 << 19) / std::max<int64_t>(1, a.size(0) * b.size(1)));
+  Tensor total;
+  const auto add = [&](const Tensor& part) {
+    total =
+        total.defined() ? total.add_(part) : part.to(runs > 32 * step ? at::kDouble : at::kFloat);
+  };
+  for (int64_t first = 0; first < runs; first += step) {
+    const int64_t count = std::min(step, runs - first);
+    const Tensor left = a.narrow(1, first * kRun, count * kRun).to(at::kFloat);
+    const Tensor right = b.narrow(0, first * kRun, count * kRun).to(at::kFloat);
+    add(count == 1 ? left.mm(right)
+                   : left.unflatten(1, {count, kRun})
+                         .transpose(0, 1)
+                         .bmm(right.unflatten(0, {count, kRun}))
+                         .sum(0));
+  }
+  if (a.size(1) % kRun != 0) add(wide_mm(a.slice(1, runs * kRun), b.slice(0, runs * kRun)));
+  return total.to(at::kFloat);
+}
+
 Tensor wrapped_sums(const Tensor& sums, const Tensor& in_float64) {
   return in_float64.sub(sums).abs_().gt(0x1p63);
 }

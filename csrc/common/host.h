@@ -77,6 +77,9 @@ Tensor new_output(c10::SymIntArrayRef shape, const at::TensorOptions& options);
 // a @ b, summed and returned in at least float32, whatever torch's settings allow for 16 bits.
 Tensor wide_mm(const Tensor& a, const Tensor& b);
 
+// The same for sums of any length, whose terms the CPU's library may add one after the other.
+Tensor long_mm(const Tensor& a, const Tensor& b);
+
 // Which int64 sums have wrapped. They lie 2^64 or more from the same sums in float64.
 Tensor wrapped_sums(const Tensor& sums, const Tensor& in_float64);
 

@@ -112,12 +112,11 @@ SweepPlan plan_sweep(const SweepShape& s, const Chip& chip, const Overrides& ove
                   {Product::Library, "library"}});
   const int64_t element_bytes = plan.layout.dtype == DType::BFloat16 ? 2 : real_bytes(s.dtype);
   // A row takes its patch and its sums, and for the split product its values in two parts.
-  int64_t rows =
+  const int64_t rows =
       plan.product.kernel == Product::Split
           ? split_rows(chip, 4 * (length + 3 * ceil_div(s.outputs, kSplitColumns) * kSplitColumns))
           : library_rows(chip, length * element_bytes + s.outputs * real_bytes(s.dtype));
-  // The CPU's library may add the rows one after the other.
-  if (!chip.is_gpu() && s.wants_filter) rows = std::min<int64_t>(rows, 512);
+
   plan.chunk_rows = overrides.capped(std::min(rows, s.rows));
   return plan;
 }

@@ -103,7 +103,7 @@ void sweep_by_chunks(const Context& context, const SweepParams& p, PointRows<con
     }
     if (s.filter_result.defined()) {
       filter_sum.add(
-          wide_mm(patches.t(), load_chunk(context, geometry, chunk, s.row_values, type)));
+          long_mm(patches.t(), load_chunk(context, geometry, chunk, s.row_values, type)));
     }
   });
   if (s.filter_result.defined()) {

@@ -185,17 +185,7 @@ Tensor wide_mm_op(const Tensor& a, const Tensor& b) {
   check_shape({"b", b}, {a.sym_size(1), "N"});
   check_device({"b", b}, {"a", a});
   const NoAutocast no_autocast;
-  // The CPU's library may add a row's terms one after the other.
-  constexpr int64_t kRun = 512;
-  if (a.is_cpu() && a.size(1) > 2 * kRun && a.scalar_type() != at::kDouble) {
-    const auto part = [&](int64_t k) {
-      return wide_mm(a.slice(1, k, k + kRun), b.slice(0, k, k + kRun));
-    };
-    const Tensor total = part(0).to(a.size(1) > 32 * kRun ? at::kDouble : at::kFloat);
-    for (int64_t k = kRun; k < a.size(1); k += kRun) total.add_(part(k));
-    return total.to(at::kFloat);
-  }
-  if (!a.is_meta()) return wide_mm(a, b);
+  if (!a.is_meta()) return long_mm(a, b);
   return at::empty_symint({a.sym_size(0), b.sym_size(1)},
                           a.options().dtype(accumulation_type(a.scalar_type())));
 }
