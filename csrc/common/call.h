@@ -1,5 +1,4 @@
-// One call of an operator with its arguments boxed, as the rules of autograd.h see
-// it.
+// One call of an operator with its arguments boxed, as the rules of autograd.h see it.
 #pragma once
 
 #include <string_view>

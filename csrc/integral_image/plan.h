@@ -18,8 +18,8 @@ struct TableShape {
 
 struct TablePlan {
   Choice<TableKernel> choice;
-  bool has_short_sums =
-      false;  // whether a tile holds 16-bit sums, so that more tiles fit on the chip
+  // Whether a tile holds 16-bit sums, so that more tiles fit on the chip.
+  bool has_short_sums = false;
   int rows = 0, columns = 0;  // of a tile
 
   std::string describe() const;

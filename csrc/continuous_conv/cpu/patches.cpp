@@ -13,8 +13,8 @@ namespace torch_ops::continuous_conv {
 namespace {
 
 constexpr int kBatch = 64;
-constexpr int kRun =
-    2 * kBatch;  // edges that are summed in float32, before their sum joins a float64 one
+// Edges that are summed in float32, before their sum joins a float64 one.
+constexpr int kRun = 2 * kBatch;
 constexpr int kNarrow = 4;  // the lanes of a vector for few channels
 constexpr int kWide = 8;
 

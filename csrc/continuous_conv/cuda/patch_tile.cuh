@@ -15,8 +15,8 @@ struct PatchTiles {
   static constexpr int kThreads = kParities * kWarp;
   static constexpr int kCells = 128;
   static constexpr int kBatch = 64;
-  static constexpr int kRun =
-      2 * kBatch;  // edges that are summed apart, so that a row keeps its digits
+  // Edges that are summed apart, so that a row keeps its digits.
+  static constexpr int kRun = 2 * kBatch;
 
   int64_t width;  // of a patch's cell, at least the channels
   int across;     // tiles of channels
