@@ -150,6 +150,15 @@ def test_a_group_size_is_not_guessed():
         quantize(values.float(), per="tensor", group_size=4)
 
 
+@pytest.mark.parametrize(("length", "size"), [(128, 96), (256, 128), (64, 20)])
+def test_a_copied_scale_needs_its_group_size(length, size):
+    x = torch.arange(length).float()
+    values, scale, _ = quantize(x, group_size=size)
+    with pytest.raises(RuntimeError, match="Pass the group_size"):
+        dequantize(values, scale.clone())
+    assert_matches(dequantize(values, scale.clone(), group_size=size), x, 1 / 127)
+
+
 def test_signed_codes_are_not_guessed(device):
     codes = torch_ops.pack_bits(torch.randn(20, 64, device=device))
     shifted = (codes.int() - 128).char()

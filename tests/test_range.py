@@ -146,7 +146,7 @@ def test_a_scale_that_cannot_divide_raises(bad, device):
         torch.tensor([[1, 1], [1, bad]], device=device),
     ):
         with pytest.raises(RuntimeError, match="scale must be finite and not 0"):
-            quantize(x, scale)
+            quantize(x, scale, group_size=2)
 
 
 @pytest.mark.cuda

@@ -69,8 +69,8 @@ def _group_size(
             return noted
     groups = by_group.size(-1)
     size = length // groups
-    is_usual = size in [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
-    if size * groups == length and not is_usual and (size + 1) * (groups - 1) < length:
+
+    if size * groups == length and (size + 1) * (groups - 1) < length:
         raise RuntimeError(
             f"{name} has {groups} groups for {length} elements, which fits groups of {size} and "
             f"larger ones with a shorter last. Pass the group_size that they were made with"
@@ -215,8 +215,8 @@ def dequantize(
 ) -> Tensor:
     """`(values - zero_point) * scale`, in the scale's type, or float32 if it is a number.
 
-    `group_size` may be left out beside the very scale that `quantize` returned, and for equal
-    groups whose size is a power of two.
+    `group_size` may be left out beside the very scale that `quantize` returned, and where only one
+    size fits.
     """
     dtype = _type_of(scale)
     scales = as_tensor(scale, "scale", values, dtype)

@@ -28,7 +28,7 @@ def scaled_int8(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Te
 
 def grouped_int4(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor):
     return torch_ops.quantized_inner_product(
-        a, b, bits=4, a_scale=a_scale, b_scale=b_scale, bias=bias, a_bits=8
+        a, b, bits=4, a_scale=a_scale, b_scale=b_scale, bias=bias, a_bits=8, group_size=16
     )
 
 
