@@ -164,7 +164,12 @@ def test_quantized_kernels(kernel, bits, grouped, rows):
     )
     with kernel_choices([kernel]) as choices:
         out = torch_ops.quantized_inner_product(
-            a.cuda(), b.cuda(), bits=bits, a_bits=1 if bits == 1 else 8, b_scale=scale.cuda()
+            a.cuda(),
+            b.cuda(),
+            bits=bits,
+            a_bits=1 if bits == 1 else 8,
+            b_scale=scale.cuda(),
+            group_size=128 if grouped else None,
         )
     assert taken(choices) == {kernel}
     weights = unpacked(b, bits) * scale.double().repeat_interleave(384 // scale.size(1), 1)
