@@ -8,6 +8,10 @@ import os
 
 import torch
 import torch.distributed as dist
+
+# DistributedDataParallel would import this later, when its default arguments keep the group alive.
+# Gloo's threads then outlive destroy_process_group, and can abort the process as Python exits.
+import torch.distributed.nn
 from deploy import Model
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -31,6 +35,20 @@ def backward(model: DistributedDataParallel, points: Tensor, picture: Tensor) ->
     return float(totals[0] / count)
 
 
+def train(device: torch.device, steps: int) -> None:
+    # The ranks take the first one's weights at the start.
+    model = DistributedDataParallel(Model().to(device))
+    torch.manual_seed(dist.get_rank())
+    optimiser = torch.optim.Adam(model.parameters(), 0.01)
+    for step in range(1, steps + 1):
+        points = torch.rand(int(torch.randint(500, ())), 3, device=device)
+        optimiser.zero_grad()
+        error = backward(model, points, torch.rand(8, 4, 4, device=device))
+        optimiser.step()
+        if dist.get_rank() == 0 and (step % 20 == 1 or step == steps):
+            print(f"step {step}: mean error {error:.4f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200)
@@ -43,18 +61,7 @@ def main() -> None:
     if on_gpus:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpus else "gloo")
-    # The ranks take the first one's weights and buffers at the start. The buffers never change, and
-    # sending them again would make the sparse layer plan again.
-    model = DistributedDataParallel(Model().to(device), broadcast_buffers=False)
-    torch.manual_seed(dist.get_rank())
-    optimiser = torch.optim.Adam(model.parameters(), 0.01)
-    for step in range(1, args.steps + 1):
-        points = torch.rand(int(torch.randint(500, ())), 3, device=device)
-        optimiser.zero_grad()
-        error = backward(model, points, torch.rand(8, 4, 4, device=device))
-        optimiser.step()
-        if dist.get_rank() == 0 and (step % 20 == 1 or step == args.steps):
-            print(f"step {step}: mean error {error:.4f}")
+    train(device, args.steps)  # the model, which holds the group, ends with this call
     dist.destroy_process_group()
 
 

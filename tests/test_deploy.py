@@ -4,6 +4,7 @@ import copy
 import io
 import subprocess
 import sys
+import weakref
 
 import distributed
 import pytest
@@ -122,15 +123,21 @@ def clouds_of(sizes):
     return [model_inputs(size) for size in sizes]
 
 
-def one_rank(rank, folder, cases):
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+def save_gradients(rank, folder, cases):
     torch.manual_seed(rank)
     model = torch.nn.parallel.DistributedDataParallel(Model())
     for sizes in cases:
         model.zero_grad()
         distributed.backward(model, *clouds_of(sizes)[rank])
         torch.save([x.grad for x in model.parameters()], folder / f"{rank}{sizes}")
+
+
+def one_rank(rank, folder, cases):
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    group = weakref.ref(dist.group.WORLD)
+    save_gradients(rank, folder, cases)
     dist.destroy_process_group()
+    assert group() is None, "a group that outlives this call can abort the process at its exit"
 
 
 def test_two_processes_give_the_gradients_of_one(tmp_path, monkeypatch):
