@@ -168,12 +168,18 @@ def fluid_network(bench: Bench) -> Iterator[Row]:
     sys.path.append(str(Path(__file__).parents[1] / "examples"))
     from fluid import FluidNetwork
     from fluid_open3d import Open3dNetwork
+    from replay import Replay
 
     def step(network: torch.nn.Module, state: list[Tensor]) -> None:
         torch.autograd.grad(network(*state)[0].square().mean(), list(network.parameters()))
 
+    def gradients(*arguments: Any) -> tuple[Tensor, ...]:
+        moved, _, needed = ours.step(*arguments)
+        return *torch.autograd.grad(moved.square().mean(), list(ours.parameters())), needed
+
     torch.manual_seed(0)
-    networks = {"our layers": FluidNetwork(), "Open3D's layers": Open3dNetwork()}
+    ours = FluidNetwork()
+    networks = {"our layers": ours, "Open3D's layers": Open3dNetwork()}
     for side in SIDES:
         positions, width = fluid_block(side) + 0.08, 2 * side * SPACING
         state = [x.to(bench.device) for x in (positions, 0 * positions, *tank(width, width))]
@@ -184,6 +190,11 @@ def fluid_network(bench: Bench) -> Iterator[Row]:
                 forward = bench.time(partial(network, *state))
             yield Row(name, forward, variant=variant)
             yield Row(name + BACKWARD, bench.time(partial(step, network, state)), variant=variant)
+        with torch.no_grad():
+            forward = bench.time(partial(Replay(ours.step), *state))
+        yield Row(name, forward, variant="one CUDA graph")
+        training = bench.time(partial(Replay(gradients), *state))
+        yield Row(name + BACKWARD, training, variant="one CUDA graph")
 
 
 @table("cpu")

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from functools import partial
+from importlib.util import find_spec
 
+import numpy as np
 import torch
-from harness import Bench, table
+from harness import Bench, Call, table
 from results import Row
 from torch import Tensor
 from workloads import EXTENT, fluid_block
@@ -27,12 +29,24 @@ def searches(bench: Bench) -> Iterator[Row]:
         for k in COUNTS:
             nearest = partial(torch_ops.knn_search, points, points, k)
             yield Row(f"{k} nearest, {cloud}", bench.time(nearest))
+        capped = partial(torch_ops.radius_search, points, points, EXTENT / 2, max_neighbors=32)
+        yield Row(f"32 nearest within the radius, {cloud}", bench.time(capped))
     lattice = fluid_block(side, shuffled=False).to(bench.device)
     yield Row(f"radius search, {cloud} in lattice order", bench.time(partial(search, lattice)))
 
 
+@table("cuda")
+def real_clouds(bench: Bench) -> Iterator[Row]:
+    for path in bench.files("clouds/*.npz"):
+        points = torch.from_numpy(np.load(path)["xyz"]).to(bench.device)
+        yield Row(
+            f"16 nearest, {path.stem}",
+            bench.time(partial(torch_ops.knn_search, points, points, 16)),
+        )
+
+
 @table("cpu")
-def beside_scipy(bench: Bench) -> Iterator[Row]:
+def beside_trees(bench: Bench) -> Iterator[Row]:
     from scipy.spatial import cKDTree
 
     def pairs(points: Tensor) -> object:
@@ -42,13 +56,19 @@ def beside_scipy(bench: Bench) -> Iterator[Row]:
     def nearest(points: Tensor, k: int) -> object:
         return cKDTree(points.numpy()).query(points.numpy(), k, workers=torch.get_num_threads())
 
+    def nearest_by_pykdtree(points: Tensor, k: int) -> object:
+        from pykdtree.kdtree import KDTree
+
+        return KDTree(points.numpy()).query(points.numpy(), k, sqr_dists=True)
+
     peer = "SciPy's `cKDTree`"
     few, many = fluid_block(20), fluid_block(50)
     yield bench.row(
         f"radius search, {len(few):,} points", partial(search, few), {peer: partial(pairs, few)}
     )
-    for k in COUNTS[:2]:
+    for k in COUNTS:
+        peers: dict[str, Call] = {peer: partial(nearest, many, k)}
+        if find_spec("pykdtree"):
+            peers["pykdtree"] = partial(nearest_by_pykdtree, many, k)
         ours = partial(torch_ops.knn_search, many, many, k)
-        yield bench.row(
-            f"{k} nearest, {len(many):,} points", ours, {peer: partial(nearest, many, k)}
-        )
+        yield bench.row(f"{k} nearest, {len(many):,} points", ours, peers)

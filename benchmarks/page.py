@@ -127,7 +127,6 @@ SECTIONS = (
         dict.fromkeys(
             (
                 "convolution, 4³, 64→64, 8,000 points",
-                "16 nearest, 125,000 points",
                 "integral, 1 x 2160 x 3840, float32 → float32",
                 "`CsrMatrix @ x`, generated matrices, *",
                 "int8 product, 2048 x 2048 x 2048",

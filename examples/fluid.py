@@ -2,7 +2,7 @@
 
 The network is that of "Lagrangian Fluid Simulation with Continuous Convolutions" (Ummenhofer,
 Prantl, Thuerey and Koltun, ICLR 2020). Its weights are pretrained_model_weights.pt in the
-repository isl-org/DeepLagrangianFluids.
+repository isl-org/DeepLagrangianFluids. On a GPU each step is one replay of a CUDA graph.
 """
 
 import argparse
@@ -35,6 +35,12 @@ def convolution(in_channels: int, out_channels: int) -> torch_ops.nn.ContinuousC
     )
 
 
+def search(points: Tensor, queries: Tensor, capacity: int | None) -> torch_ops.Neighbors:
+    return torch_ops.radius_search(
+        points.detach(), queries.detach(), EXTENT / 2, ignore_query_point=True, capacity=capacity
+    )
+
+
 class FluidNetwork(torch.nn.Module):
     """One time step: the particles fall freely, and the network corrects their positions."""
 
@@ -62,14 +68,27 @@ class FluidNetwork(torch.nn.Module):
     def forward(
         self, positions: Tensor, velocities: Tensor, walls: Tensor, normals: Tensor
     ) -> tuple[Tensor, Tensor]:
+        """The new positions and velocities."""
+        return self.step(positions, velocities, walls, normals)[:2]
+
+    def step(
+        self,
+        positions: Tensor,
+        velocities: Tensor,
+        walls: Tensor,
+        normals: Tensor,
+        capacities: list[int] | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The same with a capacity for each search, and with the edges that they need."""
         falling = velocities + TIME_STEP * self.gravity
         x = positions + TIME_STEP * (velocities + falling) / 2
-        # Four layers share this search.
-        near = torch_ops.radius_search(x, x, EXTENT / 2, ignore_query_point=True)
+        # Four layers share the first search.
+        near = search(x, x, None if capacities is None else capacities[0])
+        near_walls = search(walls, x, None if capacities is None else capacities[1])
 
         features = torch.nn.functional.pad(falling, (1, 0), value=1)
         parts = [
-            self.conv0_obstacle(normals, walls, x, EXTENT),
+            self.conv0_obstacle(normals, walls, x, EXTENT, near_walls),
             self.conv0_fluid(features, x, x, EXTENT, near),
             self.dense0_fluid(features),
         ]
@@ -78,7 +97,8 @@ class FluidNetwork(torch.nn.Module):
         active = h1.relu()
         h2 = (self.conv2(active, x, x, EXTENT, near) + self.dense2(active) + h1).relu()
         moved = x + (self.conv3(h2, x, x, EXTENT, near) + self.dense3(h2)) / 128
-        return moved, (moved - positions) / TIME_STEP
+        needed = torch.stack([near.row_splits[-1], near_walls.row_splits[-1]])
+        return moved, (moved - positions) / TIME_STEP, needed
 
 
 def lattice(size: Tensor, spacing: float) -> Tensor:
@@ -119,6 +139,8 @@ def save_animation(frames: list[Tensor], size: Tensor, path: Path) -> None:
 
 
 def main() -> None:
+    from replay import Replay  # the network needs no file but this one
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("weights", type=Path, help="the published checkpoint")
     parser.add_argument("--steps", type=int, default=150)
@@ -138,11 +160,12 @@ def main() -> None:
     network = FluidNetwork.published(args.weights).to(args.device)
 
     frames = [positions.cpu()]
-    with torch.inference_mode():
-        network(positions, velocities, walls, normals)[0].cpu()  # start-up stays out of the rate
+    step = Replay(network.step) if positions.is_cuda else network
+    with torch.no_grad():
+        step(positions, velocities, walls, normals)[0].cpu()  # start-up stays out of the rate
         start = time.perf_counter()
         for _ in trange(args.steps, unit="step"):
-            positions, velocities = network(positions, velocities, walls, normals)
+            positions, velocities = step(positions, velocities, walls, normals)
             frames.append(positions.cpu())
         rate = args.steps / (time.perf_counter() - start)
     print(f"{rate:.1f} steps per second, {len(positions):,} particles, {args.device}")

@@ -62,8 +62,9 @@ def search(
     ignore_query_point=False,
     points_row_splits=None,
     queries_row_splits=None,
+    exclude_self=False,
 ):
-    """Brute force. Rows are by index for a radius, and by distance and then index for k."""
+    """Brute force. Rows are by index, but with k by distance and then index."""
     p, q = points.detach().numpy(), queries.detach().numpy()
     with np.errstate(over="ignore"):
         distance = norm(p[None] - q[:, None], metric)
@@ -72,7 +73,9 @@ def search(
         allowed &= (p[None] != q[:, None]).any(-1)
     if points_row_splits is not None:
         allowed &= (rows_of(queries_row_splits)[:, None] == rows_of(points_row_splits)).numpy()
-    if k is None:
+    if exclude_self:
+        allowed &= ~np.eye(len(p), dtype=bool)
+    if radius is not None:
         limit = torch.as_tensor(radius, dtype=points.dtype).detach().reshape(-1, 1)
         allowed &= distance <= (limit * limit if metric == "L2" else limit).numpy()
     rows = [np.flatnonzero(row) for row in allowed]
@@ -100,6 +103,12 @@ def periodic_search(points, queries, period, radius=None, k=None, metric="L2"):
         return distance.flatten(), index.flatten(), splits_of([index.size(1)] * len(queries))
     within = distance <= (radius**2 if metric == "L2" else radius)
     return distance[within], within.nonzero()[:, 1], splits_of(within.sum(1))
+
+
+def with_capacity(distance, index, row_splits, capacity):
+    """A search's result that fits, with zeros in its spare room."""
+    spare = (0, capacity - len(index))
+    return *(torch.nn.functional.pad(x, spare) for x in (distance, index)), row_splits
 
 
 def sorted_rows(distance, index, row_splits):

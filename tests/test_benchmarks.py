@@ -23,7 +23,10 @@ from results import COPY, Results, Row
 NO_WORK = {
     *("include_path", "kernel_choices", "library_path", "nn", "Neighbors"),
     *(f"CsrMatrix.{name}" for name in ("shape", "size", "nnz", "dtype", "device")),
-    *(f"Neighbors.{name}" for name in (*torch_ops.Neighbors._fields, "num_points", "period")),
+    *(
+        f"Neighbors.{name}"
+        for name in (*torch_ops.Neighbors._fields, "num_points", "period", "overflowed")
+    ),
 }
 
 

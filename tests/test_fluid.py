@@ -3,8 +3,10 @@ particles are compared over ten steps at most."""
 
 import pytest
 import torch
-from fluid import FluidNetwork
+from fluid import FluidNetwork, lattice, tank
 from fluid_open3d import Open3dNetwork
+from references import assert_matches
+from replay import Replay
 
 
 @pytest.fixture(params=["our layers", "Open3D's layers"])
@@ -42,3 +44,29 @@ def test_stays_in_the_tank(simulate):
     path, expected = simulate(0, 100)
     assert path.min() > 0 and path.max() < 1.5
     assert path[-1, :, 1].mean().item() == pytest.approx(expected[:, 1].mean().item(), rel=0.05)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_replayed_step_follows_the_particles_and_outgrows_its_lists(trains, device):
+    network = FluidNetwork().to(device)
+    scene = [x.to(device) for x in tank(torch.full([3], 0.6))]
+    block = lattice(torch.full([3], 0.4), 0.05).to(device) + 0.1
+
+    def step(positions, velocities, capacities):
+        with torch.set_grad_enabled(trains):
+            *results, needed = network.step(positions, velocities, *scene, capacities)
+            if trains:
+                results = torch.autograd.grad(
+                    results[1].square().mean(), list(network.parameters())
+                )
+        return *results, needed
+
+    replay, rooms = Replay(step), []
+    for positions in (block, block.flip(0) + 0.001, 0.6 * block, block):
+        state = positions, torch.randn_like(block) / 100
+        for ours, theirs in zip(replay(*state), step(*state, None)[:-1], strict=True):
+            assert_matches(ours, theirs)
+        rooms.append(replay.capacities[0])
+    assert rooms[0] == rooms[1] < rooms[2] == rooms[3]
+    with pytest.raises(RuntimeError, match="points must be finite"):
+        replay(block / 0, block)

@@ -98,8 +98,9 @@ class Counter(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-@each(lambda op: op.static and op.payload)
+@each(lambda op: op.static and op.payload and "spare_room" not in op.name)
 def test_a_batch_of_payloads_is_one_call(op):
+    """Copies of a list with spare room do not fit side by side."""
     inputs = inputs_for(op, "cpu")
     function, payload = of(op, inputs, op.payload[:1]), inputs[op.payload[0]]
     with Counter() as alone:

@@ -26,10 +26,13 @@ def assert_brute_force(device, points, queries, radius=None, k=None, **options):
     clouds = [points.to(device)] * 2
     if queries is not points:
         clouds[1] = queries.to(device)
-    if k is None:
+    if radius is None:
+        found = parts(knn_search(*clouds, k, **on_device))
+    elif k is None:
         found = sorted_rows(*parts(radius_search(*clouds, moved(radius, device), **on_device)))
     else:
-        found = parts(knn_search(*clouds, k, **on_device))
+        limit = {"sort": True} if k >= len(points) else {"max_neighbors": k}
+        found = parts(radius_search(*clouds, moved(radius, device), **on_device, **limit))
     expected = references.search(points, queries, radius, k, **options)
     for ours, theirs in zip(found, expected, strict=True):
         assert torch.equal(ours.cpu().to(theirs.dtype), theirs)
@@ -52,8 +55,10 @@ def test_random_searches(seed, device):
     dtype = rng.choice([torch.float32, torch.float64])
     shift = rng.choice([0, 0, -3, 1e4])
     points = random_cloud(rng, rng.choice([1, 31, 32, 33, 500, 1025, 2500]), dtype) + shift
-    queries = rng.choice([points, random_cloud(rng, rng.randint(1, 300), dtype) + shift])
+    count = rng.choice([len(points), rng.randint(1, 300)])
+    queries = rng.choice([points, random_cloud(rng, count, dtype) + shift])
     options = {"metric": rng.choice(METRICS), "ignore_query_point": rng.random() < 0.5}
+    options["exclude_self"] = len(queries) == len(points) and rng.random() < 0.5
     if rng.random() < 0.4:
         for name, cloud in (("points", points), ("queries", queries)):
             cuts = sorted(rng.randint(0, len(cloud)) for _ in range(4))
@@ -61,6 +66,52 @@ def test_random_searches(seed, device):
     radius = rng.choice([0, 0.25, 0.5, torch.rand(len(queries), dtype=dtype) / 2])
     assert_brute_force(device, points, queries, radius, **options)
     assert_brute_force(device, points, queries, k=rng.choice([0, 1, 7, 32, 33, 90]), **options)
+    assert_brute_force(device, points, queries, radius, rng.choice([0, 1, 9, 40, 9999]), **options)
+
+
+def at_many_scales(size, dtype):
+    """Of either sign, in nests of ever smaller clusters, with whole axes of zeros."""
+    reach = 30 if dtype == torch.float32 else 400
+    points = torch.randn(size, 3, dtype=dtype) * 2.0 ** torch.randint(-reach, reach, (size, 1)).to(
+        dtype
+    )
+    return points * (torch.rand(size, 3) < 0.8)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_clouds_at_many_scales(axes, dtype, device):
+    points = at_many_scales(2000, dtype)[:, :axes]
+    assert_brute_force(device, points, points, k=5, metric="L1")
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_rows_come_along_the_z_curve(axes, device):
+    """Results are right in any order of the points, so only this notices a bad sort."""
+    cells = torch.randint(-(2**19), 2**19, (40_000, axes)) >> torch.randint(16, (40_000, 1))
+    key = torch.zeros(len(cells), dtype=torch.int64)
+    for bit in reversed(range(20)):
+        for axis in range(axes):
+            key = 2 * key + ((cells[:, axis] + 2**19) >> bit & 1)
+    points = (cells + 0.5).to(device)
+    found = radius_search(points, points[:1], float("inf"))
+    assert torch.equal(found.index.cpu().long(), key.argsort(stable=True))
+
+
+def test_exclude_self_keeps_coincident_points(device):
+    points = torch.ones(3, 2, device=device)
+    for found in (
+        radius_search(points, points, 0, sort=True, exclude_self=True),
+        knn_search(points, points, 5, exclude_self=True),
+    ):
+        assert found.index.tolist() == [1, 2, 0, 2, 0, 1]
+
+
+def test_max_neighbors_of_a_crowd(device):
+    """The uncut list would have 9e10 edges."""
+    points = torch.ones(300_000, 3, device=device)
+    found = radius_search(points, points, 1, max_neighbors=2, exclude_self=True)
+    assert found.index.tolist() == [1, 2, 0, 2] + [0, 1] * (len(points) - 2)
 
 
 @pytest.mark.parametrize("k", [1100, 5000])
@@ -191,6 +242,9 @@ def test_beside_torchs_own_sort():
         ("radius must be at least 0, got -1", {"radius": -1}),
         ("radius must be at least 0, got nan", {"radius": float("nan")}),
         ('metric must be one of .* got "L3"', {"metric": "L3"}),
+        ("max_neighbors must be at least 0, got -1", {"max_neighbors": -1}),
+        ("capacity must be at least 0, got -1", {"capacity": -1}),
+        ("for each cloud needs the clouds' row splits", {"period": [[3, 3, 3], [4, 4, 4]]}),
         ("must be given together", {"points_row_splits": [0, 4]}),
         (
             r"points_row_splits\[1\] is 3",

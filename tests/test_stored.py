@@ -7,6 +7,8 @@ Format version 1:
   pickles.pt  the same layers whole, sparse matrices, and a periodic Neighbors with its convolution
   program.pt2, script.pt  a model of layers, a CsrMatrix and conversions, exported and scripted
   program_run.pt  likewise for those two, with the gradients by name
+  layer_script.pt  a scripted convolution, whose call takes a Neighbors
+  layer_script_run.pt  features, points, and its output on a periodic list
 """
 
 from pathlib import Path
@@ -76,6 +78,27 @@ def test_pickled_neighbors(device):
     assert_matches(
         torch_ops.continuous_conv(features, filters, points, points, 0.8, near), expected
     )
+
+
+def test_a_pickled_list_does_all_that_a_new_one_does(device):
+    old, *_, points, _ = pickles(device)["neighbors"]
+    new = torch_ops.radius_search(points, points, 0.4, period=(1, None, 1))
+    assert not old.overflowed
+    assert_matches(old.cut(3).displacement(points, points), new.cut(3).displacement(points, points))
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.jit, "load"), reason="this torch loads TorchScript in C++ only"
+)
+def test_a_scripted_layer_takes_a_lists_first_four_fields(device):
+    layer = torch.jit.load(VERSION_1 / "layer_script.pt", map_location=device)
+    features, points, expected = torch.load(VERSION_1 / "layer_script_run.pt", map_location=device)
+    near = torch_ops.radius_search(points, points, 0.4, period=1)
+    assert_matches(layer(features, points, points, 0.8, near[:4]), expected)
+    assert_matches(layer(features, points, points, 0.8, period=1.0), expected)
+    migrated = torch_ops.nn.ContinuousConv(2, 3, (3, 3), device=device)
+    migrated.load_state_dict(layer.state_dict())
+    assert_matches(migrated(features, points, points, neighbors=near), expected)
 
 
 @pytest.mark.parametrize("file", ["program.pt2", "script.pt"])

@@ -11,9 +11,7 @@ from torch_ops.neighbors import (
     Neighbors,
     batch_to_row_splits,
     invert_neighbors,
-    knn_search,
     neighbors_from_lists,
-    radius_search,
 )
 from torch_ops.quantized import (
     dequantize,
@@ -26,6 +24,7 @@ from torch_ops.quantized import (
     unpack_bits,
     unpack_int4,
 )
+from torch_ops.search import knn_search, radius_search
 from torch_ops.segments import segment_reduce
 
 __version__ = "0.3.0"

@@ -141,7 +141,7 @@ Period = Tensor | float | int | list[float] | None
 
 
 def as_period(period: Period, device: torch.device) -> Tensor | None:
-    """A vector on `device`. Outside TorchScript, None in a sequence is an open axis."""
+    """A vector or matrix on `device`. Outside TorchScript, None in a sequence is an open axis."""
     if period is None:
         return None
     if isinstance(period, Tensor):
@@ -175,6 +175,11 @@ def _flags_are_no_period() -> str:
 @torch.jit.unused
 def _period_of(period: Any, device: torch.device) -> Tensor:
     given = list(period) if _is_sequence(period) else [period]
+    if any(_is_sequence(box) and not _is_single(box) for box in given):
+        boxes = [_period_of(box, device) for box in given]
+        if any(box.shape != boxes[0].shape for box in boxes):
+            raise RuntimeError("period must have as many lengths for each cloud, got ragged rows")
+        return torch.stack(boxes)
     if any(_is_flag(length) for length in given):
         raise RuntimeError(_flags_are_no_period())
     # Tensors keep their gradients, and are checked by the search.

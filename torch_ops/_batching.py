@@ -87,7 +87,7 @@ def _more_images(own_axes: int, b: Batched) -> Results:
 def _more_queries(b: Batched) -> Results:
     """The rows of the k nearest in one cloud all have one length."""
     varies = b["radius"] is not None or b["points_row_splits"] is not None
-    if not b.only("queries") or varies or b["ignore_query_point"]:
+    if not b.only("queries") or varies or b["ignore_query_point"] or b["exclude_self"]:
         return None
     *edges, row_splits = b.run(queries=b.merged("queries"))
     return [*b.split(edges), row_splits[: b["queries"].size(1) + 1].expand(b.size, -1)]
@@ -100,6 +100,8 @@ def _more_points(b: Batched) -> Results:
     if (
         b.names & {"filters", "offset", "period", "extents"}
         or b["check"]
+        or b["spare"]
+        or b["out_row_splits"] is not None
         or b.size * points >= 2**31 - 1
     ):
         return None

@@ -4,17 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_ops._arguments import as_extents
-from torch_ops.neighbors import Neighbors, period_of
-
-
-def _check_cloud(neighbors: Neighbors, inp_positions: Tensor) -> None:
-    # Its indices were checked against this count, so the operators need not check them again.
-    searched = neighbors.domain.size(0)
-    if inp_positions.dim() == 2 and searched != inp_positions.size(0):
-        raise RuntimeError(
-            f"neighbors must list the {inp_positions.size(0)} points of inp_positions, "
-            f"but was made for {searched} points"
-        )
+from torch_ops.neighbors import Neighbors, box_splits_of, check_points, has_spare_room, period_of
 
 
 def continuous_conv(
@@ -61,7 +51,7 @@ def continuous_conv(
     Returns:
         `[M, Cout]`
     """
-    _check_cloud(neighbors, inp_positions)
+    check_points(neighbors, inp_positions, "inp_positions")
     return torch.ops.torch_ops.continuous_conv(
         features,
         filters,
@@ -80,6 +70,8 @@ def continuous_conv(
         window,
         check,
         period_of(neighbors),
+        box_splits_of(neighbors),
+        has_spare_room(neighbors),
     )
 
 
@@ -106,7 +98,7 @@ def continuous_conv_transpose(
     filter is centred on the input points, so extents (P is 1 or N) and the sums of `normalize`
     belong to them, while `out_importance`, `[M]`, scales the output points.
     """
-    _check_cloud(neighbors, inp_positions)
+    check_points(neighbors, inp_positions, "inp_positions")
     return torch.ops.torch_ops.continuous_conv_transpose(
         features,
         filters,
@@ -125,4 +117,6 @@ def continuous_conv_transpose(
         window,
         check,
         period_of(neighbors),
+        box_splits_of(neighbors),
+        has_spare_room(neighbors),
     )

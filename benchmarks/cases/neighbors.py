@@ -192,6 +192,36 @@ def to_edge_index(draw: Draw) -> Case:
     return Case(near.to_edge_index, {TORCH: twin}, reads=near[:2])
 
 
+@case("Neighbors.displacement")
+def displacement(draw: Draw) -> Case:
+    index, splits, count = random_lists(draw)
+    period = 1.0 if draw.flag("periodic") else None
+    near = Neighbors.from_lists(index, splits, count, period)
+    axes = draw.pick(2, 3, 3)
+    points, queries = (draw.laid_out(cloud(draw, count, axes)) for _ in range(2))
+
+    def twin() -> Tensor:
+        vectors = points[near.index] - queries[rows_of(splits, len(index))]
+        return vectors if period is None else vectors - vectors.detach().round()
+
+    return Case(partial(near.displacement, points, queries), {TORCH: twin}, (points, queries))
+
+
+@case("Neighbors.masked", "Neighbors.cut")
+def fewer_edges(draw: Draw) -> Case:
+    near = Neighbors.from_lists(*random_lists(draw))
+    index, splits = near[:2]
+    is_cut, keep = draw.name.endswith("cut"), draw.normal(len(index)) > 0
+
+    def twin() -> tuple[Tensor, Tensor]:
+        rows = rows_of(splits, len(index))
+        kept = draw.arange(len(index)) - splits[rows] < 8 if is_cut else keep
+        return index[kept], splits_of(rows[kept], len(splits) - 1)
+
+    ours = partial(near.cut, 8) if is_cut else partial(near.masked, keep)
+    return Case(ours, {TORCH: twin}, waits=True, view=plain_lists)
+
+
 @case("Neighbors.from_edge_index")
 def from_edge_index(draw: Draw) -> Case:
     index, splits, count = random_lists(draw)

@@ -131,13 +131,13 @@ Indices indices_of(const Tensor& index) {
   return {index.const_data_ptr(), index.scalar_type() == at::kLong};
 }
 
-RowSplits row_splits_of(const Tensor& row_splits, int64_t entries) {
-  return {indices_of(row_splits), row_splits.numel() - 1, entries};
+RowSplits row_splits_of(const Tensor& row_splits, int64_t entries, bool spare) {
+  return {indices_of(row_splits), row_splits.numel() - 1, entries, spare ? -1 : entries};
 }
 
-Lists lists_of(const Tensor& index, const OptionalTensor& row_splits, int64_t columns) {
+Lists lists_of(const Tensor& index, const OptionalTensor& row_splits, int64_t columns, bool spare) {
   const int64_t edges = index.numel();
-  return {row_splits ? row_splits_of(*row_splits, edges) : RowSplits{{}, 0, edges},
+  return {row_splits ? row_splits_of(*row_splits, edges, spare) : RowSplits{{}, 0, edges},
           indices_of(index), columns};
 }
 

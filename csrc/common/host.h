@@ -52,10 +52,11 @@ DType dtype_of(const Tensor& tensor);
 // float32 for the 16-bit floats, otherwise the type itself.
 at::ScalarType accumulation_type(at::ScalarType type);
 
-// These views borrow from contiguous tensors.
+// These views borrow from contiguous tensors. `spare` is RowSplits::has_spare_room.
 Indices indices_of(const Tensor& index);
-RowSplits row_splits_of(const Tensor& row_splits, int64_t entries);
-Lists lists_of(const Tensor& index, const OptionalTensor& row_splits, int64_t columns);
+RowSplits row_splits_of(const Tensor& row_splits, int64_t entries, bool spare = false);
+Lists lists_of(const Tensor& index, const OptionalTensor& row_splits, int64_t columns,
+               bool spare = false);
 
 inline const void* data_or_null(const OptionalTensor& tensor) {
   return tensor ? tensor->const_data_ptr() : nullptr;

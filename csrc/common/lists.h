@@ -44,11 +44,20 @@ struct RowSplits {
   Indices splits;  // [rows + 1]
   int64_t rows = 0;
   int64_t entries = 0;
+  // Where the last row may end at the earliest. It is -1 if the entries past it are spare room. The
+  // splits then count all the entries that the rows need, whether or not those fit.
+  int64_t least_end = entries;
+
+  TORCH_OPS_HD bool has_spare_room() const { return least_end < 0; }
+  TORCH_OPS_HD int64_t needed() const { return has_spare_room() ? splits[rows] : entries; }
+  // Where the spare room begins.
+  TORCH_OPS_HD int64_t used() const { return greater<int64_t>(0, lesser(needed(), entries)); }
+  TORCH_OPS_HD bool is_complete() const { return used() == needed(); }
 
   TORCH_OPS_HD Row row(int64_t i) const { return checked_row(i, splits[i], splits[i + 1]); }
   TORCH_OPS_HD Row checked_row(int64_t i, int64_t begin, int64_t end) const {
     const bool valid = 0 <= begin && begin <= end && end <= entries && (i > 0 || begin == 0) &&
-                       (i + 1 < rows || end == entries);
+                       (i + 1 < rows || end >= least_end);
     return valid ? Row{begin, end, true} : Row{0, 0, false};
   }
 
@@ -74,7 +83,7 @@ struct RowSplits {
       if (entry >= stop) {
         const bool is_next = 0 <= i && i + 1 < rows && row(i + 1).end > entry;
         i = is_next ? i + 1 : row_of(entry);
-        stop = i < 0 ? entry : row(i).end;
+        stop = i >= 0 ? row(i).end : entry < used() ? entry : end;
       }
       body(i, entry);
     }

@@ -12,8 +12,6 @@
 namespace torch_ops::continuous_conv {
 namespace {
 
-namespace lists = segments::call;
-
 constexpr std::array kOperandNames = {"grad", "features", "filters"};
 constexpr std::array kMovingNames = {"inp_positions", "out_positions", "period", "extents",
                                      "offset"};
@@ -44,17 +42,6 @@ bool shares_extents(const Convolution& c) {
   return c.extents.dim() == 0 || c.extents.sym_size(0) == 1;
 }
 
-// How many periods lie between each edge's points, [E, 3].
-Tensor periods_crossed(const Convolution& c) {
-  const Tensor period = c.period.value_or(Tensor());
-  const auto real = [&](const Tensor& positions) {
-    return positions.detach().to(period.scalar_type());
-  };
-  return neighbors::periods_crossed(
-      neighbors::displacements(real(c.inp_positions), real(c.out_positions), c.index, c.row_splits),
-      period);
-}
-
 bool wants_positions(const Backward& b) {
   return b.wants("inp_positions") || b.wants("out_positions") || b.wants("period");
 }
@@ -62,16 +49,18 @@ bool wants_positions(const Backward& b) {
 // From each edge's gradients, [E, 3] or undefined, to those of what the edges share.
 void add_geometry(Backward& b, const Convolution& c, const Tensor& by_position, Tensor by_extents) {
   const c10::SymInt inputs = c.features.sym_size(0);
-  if (b.wants("inp_positions"))
-    b.add("inp_positions", lists::scatter_sum(by_position, c.index, inputs));
-  if (b.wants("out_positions"))
-    b.add("out_positions", -lists::segment_sum(by_position, c.row_splits));
-  if (b.wants("period")) b.add("period", -(periods_crossed(c) * by_position).sum(0));
+  const segments::Edges edges = c.edges();
+  if (b.wants("inp_positions")) b.add("inp_positions", edges.sum_by_column(by_position, inputs));
+  if (b.wants("out_positions")) b.add("out_positions", -edges.sum_by_row(by_position));
+  if (b.wants("period")) {
+    const neighbors::Boxes boxes = c.boxes();
+    b.add("period", -boxes.sum(boxes.crossed(c.differences()) * by_position));
+  }
   if (!b.wants("extents")) return;
   if (c.extents.dim() < 2 || c.extents.sym_size(1) == 1) by_extents = by_extents.sum(1);
-  const Tensor sums = shares_extents(c) ? by_extents.sum(0)
-                      : c.transposed    ? lists::scatter_sum(by_extents, c.index, inputs)
-                                        : lists::segment_sum(by_extents, c.row_splits);
+  const Tensor sums = shares_extents(c) ? edges.sum(by_extents)
+                      : c.transposed    ? edges.sum_by_column(by_extents, inputs)
+                                        : edges.sum_by_row(by_extents);
   b.add("extents", sums.reshape_symint(c.extents.sym_sizes()));
 }
 
@@ -82,16 +71,18 @@ struct Motion {
 
   Motion(const Forward& f, const Convolution& c, const at::TensorOptions& real) {
     const auto tangent = [&](const char* name) { return f.tangent_or_zeros(name).to(real); };
-    displacement = neighbors::displacements(tangent("inp_positions"), tangent("out_positions"),
-                                            c.index, c.row_splits);
-    if (f.tangent("period").defined())
-      displacement = displacement - periods_crossed(c).to(real) * tangent("period");
+    const segments::Edges edges = c.edges();
+    displacement =
+        neighbors::differences(edges, tangent("inp_positions"), tangent("out_positions"));
+    if (f.tangent("period").defined()) {
+      const neighbors::Boxes boxes = c.boxes();
+      displacement =
+          displacement - boxes.crossed(c.differences()).to(real) * boxes.by_edge(tangent("period"));
+    }
     extents = tangent("extents");
     while (extents.dim() < 2) extents = extents.unsqueeze(-1);
-    if (!shares_extents(c)) {
-      extents = c.transposed ? lists::gather(extents, c.index)
-                             : lists::segment_expand(extents, c.row_splits, c.index.sym_size(0));
-    }
+    if (!shares_extents(c))
+      extents = c.transposed ? edges.of_columns(extents) : edges.of_rows(extents);
     extents = extents.expand_as(displacement);
   }
 };
@@ -118,7 +109,7 @@ void convolve_backward(Backward& b) {
     if (!wants_edges) continue;
     const auto parts = call::edge_gradients(c, by_edges);
     add_geometry(b, c, parts[kByPosition], parts[kByExtents]);
-    if (b.wants("offset")) b.add("offset", parts[kByOffset].sum(0));
+    if (b.wants("offset")) b.add("offset", c.edges().sum(parts[kByOffset]));
     if (b.wants("weights")) b.add("weights", parts[kByWeights]);
   }
 }

@@ -14,7 +14,7 @@ struct EdgeValues {
 
   TORCH_OPS_HD void operator()(int64_t n) const {
     const Lists& lists = p.geometry.lists;
-    lists.walk(n * run, lesser((n + 1) * run, lists.entries), [&](int64_t i, int64_t k) {
+    lists.walk(n * run, lesser((n + 1) * run, lists.used()), [&](int64_t i, int64_t k) {
       store(k, i < 0 ? Edge<double>{{}, {}, 0, -1} : read_edge<double>(p.geometry, i, k));
     });
   }

@@ -18,7 +18,15 @@ Tensor narrowed_displacements(const Convolution& c, FilterOptions options) {
   Launcher(out.device())([&](const auto& context) {
     edge_values(context, {wide, EdgeValueParams::Value::Displacement, out.data_ptr()});
   });
+  if (c.spare) segments::clear_spare_room(out, c.row_splits.contiguous());
   return out;
+}
+
+// The same where each cloud has its own period, of which the kernels know nothing.
+Tensor boxed_displacements(Convolution c, at::ScalarType type) {
+  const Tensor period = c.period.value_or(Tensor()).to(type);
+  c.period = period.masked_fill(period.lt(0), poison<double>());
+  return c.boxes().nearest_image(c.differences());
 }
 
 }  // namespace
@@ -28,7 +36,11 @@ OwnedGeometry::OwnedGeometry(const Convolution& c, FilterOptions options, at::Sc
   const at::ScalarType position = c.has_wide_positions() ? at::kDouble : real;
   row_positions_ = c.out_positions.to(position).contiguous();
   column_positions_ = c.inp_positions.to(position).contiguous();
-  if (position != real) displacements_ = narrowed_displacements(c, options);
+  if (c.out_row_splits) {
+    displacements_ = boxed_displacements(c, position).to(real).contiguous();
+  } else if (position != real) {
+    displacements_ = narrowed_displacements(c, options);
+  }
 
   const auto data = [&](const OptionalTensor& tensor) {
     return tensor ? borrow(tensor->to(real)) : nullptr;
@@ -37,7 +49,7 @@ OwnedGeometry::OwnedGeometry(const Convolution& c, FilterOptions options, at::Sc
   const bool number = is_number(c.extents);
   const double extent = number ? c.extents.item<double>() : 1;
   const int axes = c.extents.dim() == 2 ? static_cast<int>(c.extents.size(1)) : 1;
-  view = {.lists = lists_of(index_, row_splits_, c.features.size(0)),
+  view = {.lists = lists_of(index_, row_splits_, c.features.size(0), c.spare),
           .row_positions = nullptr,
           .column_positions = nullptr,
           .transposed = c.transposed,
@@ -78,10 +90,11 @@ void OwnedGeometry::point_at_positions() {
 }
 
 void OwnedGeometry::invert() {
+  const bool spare = view.lists.has_spare_room();
   const segments::InvertedLists inverse =
-      segments::kept_inverse(index_, row_splits_, view.lists.columns);
+      segments::kept_inverse(index_, row_splits_, view.lists.columns, spare);
   owned_.insert(owned_.end(), {inverse.index, inverse.row_splits});
-  view.lists = lists_of(inverse.index, inverse.row_splits, view.lists.rows);
+  view.lists = lists_of(inverse.index, inverse.row_splits, view.lists.rows, spare);
   view.weight_order = static_cast<const int64_t*>(borrow(inverse.edges));
   view.transposed = !view.transposed;
   std::swap(row_positions_, column_positions_);

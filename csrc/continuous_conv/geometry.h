@@ -29,7 +29,7 @@ class OwnedGeometry {
   Tensor row_splits_;
   Tensor row_positions_;
   Tensor column_positions_;
-  Tensor displacements_;  // defined if the positions are wider than `real`
+  Tensor displacements_;  // defined if the positions are wider than `real`, or in several boxes
   bool is_inverted_ = false;
   std::vector<Tensor> owned_;
   std::vector<std::shared_ptr<Derived>> orders_;  // no other thread gets them while they are held

@@ -23,7 +23,7 @@ struct Geometry {
   // Displacements run from the row to the column and extents belong to rows, or both the other way.
   bool transposed;
   // Whether column_positions is [edges, 3] and indexed as the weights are. The displacements of
-  // float64 positions come that way, with zeros as the rows' positions.
+  // float64 positions, or in several boxes, come that way, with zeros as the rows' positions.
   bool positions_by_edge;
 
   double scale;         // 2 / extent, used if extents is null
@@ -158,7 +158,8 @@ struct TableParams {
   PointRows<void*> out;
 };
 
-// A value for each edge, from a float64 geometry. It is NaN for a bad edge.
+// A value for each edge, from a float64 geometry. It is NaN for a bad edge, and spare room is left
+// as it is.
 struct EdgeValueParams {
   enum class Value {
     Window,            // [edges], float64

@@ -83,7 +83,14 @@ FilterOptions check_convolution(const Convolution& c) {
 
   check_extents(c);
   check_real_vector("offset", c.offset, 3, c.features);
-  check_real_vector("period", c.period, 3, c.features);
+  if (c.period) {
+    neighbors::check_period(*c.period, 3, {"out_row_splits", c.out_row_splits}, features);
+    check_real({"period", *c.period}, c.features);
+  }
+  TORCH_CHECK(
+      !c.out_row_splits || (c.period && c.period->dim() == 2),
+      "out_row_splits must be None without a period for each cloud, since the lists keep the "
+      "clouds apart, got a tensor");
   check_real_vector("neighbors_importance", c.weights, c.index.sym_size(0), c.features);
   if (c.motion) {
     check_shape({"motion", *c.motion}, {c.index.sym_size(0), 3, 3});
@@ -109,8 +116,13 @@ namespace {
 
 // Extents on the CPU cost no wait, so they are always checked.
 void check_data(const Convolution& c) {
-  if (c.check)
-    segments::check_lists_data(c.index.contiguous(), c.row_splits.contiguous(), c.features.size(0));
+  if (c.check) {
+    segments::check_lists_data(c.index.contiguous(), c.row_splits.contiguous(), c.features.size(0),
+                               {}, c.spare);
+    if (c.out_row_splits)
+      segments::check_splits_data("out_row_splits", c.out_row_splits->contiguous(),
+                                  c.out_positions.size(0));
+  }
   if (c.extents.numel() == 0 ||
       !(c.extents.is_cpu() || (c.check && Launcher(c.extents.device()).can_wait())))
     return;
@@ -136,6 +148,14 @@ Tensors defined_ones(const std::array<Tensor, kCount>& tensors) {
   std::copy_if(tensors.begin(), tensors.end(), std::back_inserter(defined),
                [](const Tensor& tensor) { return tensor.defined(); });
   return defined;
+}
+
+// For results by edge.
+Tensors without_spare_room(const Convolution& c, Tensors results) {
+  for (const Tensor& result : results) {
+    if (c.spare && !result.is_meta()) segments::clear_spare_room(result, c.row_splits.contiguous());
+  }
+  return results;
 }
 
 Tensors convolve_op(const Convolution& c) {
@@ -175,7 +195,7 @@ Tensors edge_gradients_op(const Convolution& c) {
     check_data(c);
     run_edge_gradients(c, options, results);
   }
-  return defined_ones(results);
+  return without_spare_room(c, defined_ones(results));
 }
 
 Tensors windows_op(const Convolution& c) {
@@ -189,7 +209,7 @@ Tensors windows_op(const Convolution& c) {
     if (c.wanted[which]) results[which] = at::empty_symint({edges, 3}, like);
   }
   if (!c.features.is_meta()) run_windows(c, options, results);
-  return defined_ones(results);
+  return without_spare_room(c, defined_ones(results));
 }
 
 template <size_t kCount>
@@ -217,12 +237,13 @@ std::array<Tensor, 3> call::windows(Convolution c, std::array<bool, 3> wanted) {
   return call_for(op, c, wanted);
 }
 
-#define INTERNAL_SCHEMA(name, results)                                                         \
-  name "(Tensor? grad, Tensor features, Tensor filters, Tensor inp_positions, "                \
-       "Tensor out_positions, Tensor extents, Tensor? offset, Tensor? weights, Tensor index, " \
-       "Tensor row_splits, str coordinate_mapping, str interpolation, str? window, "           \
-       "bool align_corners, bool transposed, bool check, bool[" results                        \
-       "] wanted, Tensor? period=None, Tensor? motion=None) -> Tensor[]"
+#define INTERNAL_SCHEMA(name, results)                                                          \
+  name "(Tensor? grad, Tensor features, Tensor filters, Tensor inp_positions, "                 \
+       "Tensor out_positions, Tensor extents, Tensor? offset, Tensor? weights, Tensor index, "  \
+       "Tensor row_splits, str coordinate_mapping, str interpolation, str? window, "            \
+       "bool align_corners, bool transposed, bool check, bool[" results                         \
+       "] wanted, Tensor? period=None, Tensor? motion=None, Tensor? out_row_splits=None, bool " \
+       "spare=False) -> Tensor[]"
 
 TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   define(library, INTERNAL_SCHEMA("_convolve", "3"), Boxed<Convolution, convolve_op>{});

@@ -11,6 +11,7 @@
 
 #include "common/call.h"
 #include "continuous_conv/kernels.h"
+#include "neighbors/space.h"
 
 namespace torch_ops::continuous_conv {
 
@@ -32,14 +33,26 @@ struct Convolution {
   bool align_corners = false;
   bool transposed = false;
   bool check = false;
-  c10::List<bool> wanted;  // by Operand, EdgeGradient or WindowValue
-  OptionalTensor period;   // [3]
-  OptionalTensor motion;   // see Geometry
+  c10::List<bool> wanted;         // by Operand, EdgeGradient or WindowValue
+  OptionalTensor period;          // [3], or [B, 3] for a box for each cloud
+  OptionalTensor motion;          // see Geometry
+  OptionalTensor out_row_splits;  // [B + 1], with such boxes
+  bool spare = false;             // see segments::Edges
 
   auto fields() {
     return std::tie(grad, features, filters, inp_positions, out_positions, extents, offset, weights,
                     index, row_splits, coordinate_mapping, interpolation, window, align_corners,
-                    transposed, check, wanted, period, motion);
+                    transposed, check, wanted, period, motion, out_row_splits, spare);
+  }
+
+  segments::Edges edges() const { return segments::edges_of(index, row_splits, spare); }
+
+  // These two are for a convolution with a period, and in its type.
+  neighbors::Boxes boxes() const { return {edges(), period.value_or(Tensor()), out_row_splits}; }
+  Tensor differences() const {
+    const at::ScalarType type = period.value_or(Tensor()).scalar_type();
+    return neighbors::differences(edges(), inp_positions.detach().to(type),
+                                  out_positions.detach().to(type));
   }
 
   bool has_wide_positions() const {

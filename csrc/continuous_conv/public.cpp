@@ -15,8 +15,7 @@ namespace {
 
 // Each edge's value of its output point, or of its input point.
 Tensor by_edge(const Convolution& c, const Tensor& values, bool of_output) {
-  return of_output ? segments::call::segment_expand(values, c.row_splits, c.index.sym_size(0))
-                   : segments::call::gather(values, c.index);
+  return of_output ? c.edges().of_rows(values) : c.edges().of_columns(values);
 }
 
 // Near the rim a window is tiny and steep, and float32 positions fix only its first digits in
@@ -36,8 +35,8 @@ Tensor windows_of(const Convolution& c) {
 Tensor shares_of(const Convolution& c, const at::TensorOptions& real) {
   const auto divisors = [&](const Tensor& sums) { return sums.masked_fill(sums.eq(0), 1); };
   const auto sum = [&](const Tensor& weights) {
-    return c.transposed ? segments::call::scatter_sum(weights, c.index, c.features.sym_size(0))
-                        : segments::call::segment_sum(weights, c.row_splits);
+    return c.transposed ? c.edges().sum_by_column(weights, c.features.sym_size(0))
+                        : c.edges().sum_by_row(weights);
   };
   if (!c.weights && !c.window) {
     const Tensor counts = c.transposed ? sum(at::ones_symint(c.index.sym_sizes(), real))
@@ -55,7 +54,7 @@ Tensor shares_of(const Convolution& c, const at::TensorOptions& real) {
 void add_missing_axes(Convolution& c) {
   const int dimensions = neighbors::check_dimensions({"inp_positions", c.inp_positions}, "N");
   c.period = neighbors::full_period(
-      c.period, dimensions, {"features", c.features},
+      c.period, dimensions, {"out_row_splits", c.out_row_splits}, {"features", c.features},
       c.has_wide_positions() ? at::kDouble : accumulation_type(c.features.scalar_type()));
   TORCH_CHECK(
       c.filters.dim() == dimensions + 2, "filters must have shape [",
@@ -88,7 +87,8 @@ Tensor public_convolution(const Tensor& features, const Tensor& filters,
                           std::string_view coordinate_mapping, std::string_view interpolation,
                           bool align_corners, bool normalize,
                           std::optional<std::string_view> window, bool check,
-                          const OptionalTensor& period) {
+                          const OptionalTensor& period, const OptionalTensor& out_row_splits,
+                          bool spare) {
   const NoAutocast no_autocast;
   const auto operand = [](const Tensor& tensor) {
     return kAutocast ? to_autocast_type(tensor) : tensor;
@@ -112,7 +112,9 @@ Tensor public_convolution(const Tensor& features, const Tensor& filters,
                 .check = check,
                 .wanted = c10::List<bool>(),
                 .period = period,
-                .motion = {}};
+                .motion = {},
+                .out_row_splits = out_row_splits,
+                .spare = spare};
   add_missing_axes(c);
   check_convolution(c);
   check_real_vector(kTransposed ? "out_importance" : "inp_importance", geometry(importance),
@@ -120,6 +122,8 @@ Tensor public_convolution(const Tensor& features, const Tensor& filters,
 
   // Everything that scales an edge goes into its weight, before any sum is rounded to 16 bits.
   c.weights = to_float32(c.weights);
+  if (c.weights && normalize)
+    c.weights = c.edges().cleared(*c.weights);  // or 0 / 0 is its gradient
   if (normalize) {
     c.weights =
         shares_of(c, c.features.options().dtype(accumulation_type(c.features.scalar_type())));
@@ -139,7 +143,8 @@ Tensor public_convolution(const Tensor& features, const Tensor& filters,
        "Tensor extents, Tensor index, Tensor row_splits, Tensor? offset=None, Tensor? " importance \
        "=None, Tensor? neighbors_importance=None, str coordinate_mapping='ball_to_cube_radial', "  \
        "str interpolation='linear', bool align_corners=True, bool normalize=False, "               \
-       "str? window=None, bool check=True, Tensor? period=None) -> Tensor"
+       "str? window=None, bool check=True, Tensor? period=None, Tensor? out_row_splits=None, "     \
+       "bool spare=False) -> Tensor"
 
 TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   define_composite(library, PUBLIC_SCHEMA("continuous_conv", "inp_importance"),

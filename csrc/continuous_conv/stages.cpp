@@ -239,7 +239,7 @@ void run_edge_gradients(const Convolution& c, FilterOptions options,
   for (const Tensor& result : results) {
     if (result.defined()) result.fill_(has_terms ? poison<double>() : 0);
   }
-  if (!has_terms || c.index.numel() == 0) return;
+  if (!has_terms || c.index.numel() == 0 || c.out_positions.size(0) == 0) return;
 
   const at::ScalarType type = real_type(c);
   OwnedGeometry geometry(c, options, type);

@@ -63,7 +63,7 @@ void Structure::check_once() const {
 
 Transpose Transpose::of(const Structure& s, bool is_reused) {
   const segments::InvertedLists inverse =
-      is_reused ? segments::kept_inverse(s.col_indices, s.crow_indices, s.columns,
+      is_reused ? segments::kept_inverse(s.col_indices, s.crow_indices, s.columns, false,
                                          segments::InReplays::Stays)
                 : segments::invert_lists(s.col_indices, s.crow_indices, s.columns);
   return {{inverse.row_splits, inverse.index, s.crow_indices.numel() - 1}, inverse.edges};

@@ -20,37 +20,39 @@ Tensor distance_slope(const Tensor& displacement, std::string_view metric) {
 }
 
 struct Slopes {
+  segments::Edges edges;
   Tensor by_displacement;
+  std::optional<Boxes> boxes;
   Tensor crossed;  // undefined without a period
 
-  Slopes(const Call& search, const Tensor& index, const Tensor& row_splits) {
-    Tensor displacement =
-        displacements(search.tensor("points"), search.tensor("queries"), index, row_splits);
+  Slopes(const Call& search, const Tensors& results)
+      : edges(segments::edges_of(results[1], results[2], !search["capacity"].isNone())) {
+    Tensor displacement = differences(edges, search.tensor("points"), search.tensor("queries"));
     if (const Tensor period = search.tensor("period"); period.defined()) {
-      crossed = periods_crossed(displacement, period);
-      displacement = displacement - crossed * period.masked_fill(period.isinf(), 0);
+      boxes.emplace(edges, period, search["queries_row_splits"].toOptional<Tensor>());
+      crossed = boxes->crossed(displacement);
+      displacement = boxes->nearest_image(displacement, crossed);
     }
     by_displacement = distance_slope(displacement, search["metric"].toStringView());
   }
 };
 
 void search_backward(Backward& b) {
-  const Tensor &index = b.results[1], &row_splits = b.results[2];
-  const Slopes slopes(b, index, row_splits);
+  const Slopes slopes(b, b.results);
   const Tensor pull = b.grads[0].unsqueeze(1) * slopes.by_displacement;
   if (b.wants("points"))
-    b.add("points", segments::call::scatter_sum(pull, index, b.shape("points").sizes[0]));
-  if (b.wants("queries")) b.add("queries", -segments::call::segment_sum(pull, row_splits));
+    b.add("points", slopes.edges.sum_by_column(pull, b.shape("points").sizes[0]));
+  if (b.wants("queries")) b.add("queries", -slopes.edges.sum_by_row(pull));
   if (b.wants("radius")) b.add("radius", at::zeros_like(b.tensor("radius")));
-  if (b.wants("period")) b.add("period", -(slopes.crossed * pull).sum(0));
+  if (slopes.boxes && b.wants("period")) b.add("period", -slopes.boxes->sum(slopes.crossed * pull));
 }
 
 void search_forward(Forward& f) {
-  const Tensor &index = f.results[1], &row_splits = f.results[2];
-  const Slopes slopes(f, index, row_splits);
+  const Slopes slopes(f, f.results);
   Tensor motion =
-      displacements(f.tangent_or_zeros("points"), f.tangent_or_zeros("queries"), index, row_splits);
-  if (f.tangent("period").defined()) motion = motion - slopes.crossed * f.tangent("period");
+      differences(slopes.edges, f.tangent_or_zeros("points"), f.tangent_or_zeros("queries"));
+  if (slopes.boxes && f.tangent("period").defined())
+    motion = motion - slopes.crossed * slopes.boxes->by_edge(f.tangent("period"));
   f.add((slopes.by_displacement * motion).sum(1));
 }
 

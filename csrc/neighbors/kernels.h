@@ -10,23 +10,37 @@ enum class Metric { L1, L2, Linf };
 
 struct Clouds {
   const void* positions;  // [size, 3]
+  RowSplits members;      // its splits are null for a single cloud
   int64_t size;
-  Indices splits;  // [clouds + 1], checked; null for a single cloud
-  int64_t clouds;
+};
+
+// What the kernels report of their input: each is the first bad position, or kNoFault.
+enum Fault {
+  kBadPoint,
+  kBadQuery,
+  kBadRadius,
+  kBadPeriod,
+  kBadPointSplit,
+  kBadQuerySplit,
+  kExtremeCoordinate,  // no error in itself: see range.h
+  kFaults
 };
 
 struct SearchParams {
   DType dtype;  // of positions, radii and distances: Float or Double
   Metric metric;
   bool ignore_query_point;
+  bool exclude_self;
+  bool has_radius;
   Clouds points;
   Clouds queries;
-  int64_t k;          // -1 for a radius search
+  int64_t k;          // no row is longer
   double radius;      // used if radii is null
   const void* radii;  // [queries], or [1] with a stride of 0
   int64_t radii_stride;
-  const void* period;  // [3] or null; 0 or infinity for an open axis
-  int64_t* faults;     // [5]: the first bad point, query, radius and period; an extreme coordinate
+  const void* period;  // [clouds, 3], [3] with a stride of 0, or null; 0 or infinity is open
+  int64_t period_stride;
+  int64_t* faults;  // [kFaults]
 };
 
 // See tree.h. All of it is the context's scratch memory.
@@ -49,20 +63,25 @@ struct SearchResult {
 Tree build_tree(const CpuContext&, const SearchParams&);
 Tree build_tree(const CudaContext&, const SearchParams&);
 
-// counts: [queries], the points within the radius. With k >= 0 it is instead the number of points
-// outside the radius, up to k.
+// counts: [queries], the points within the radius. Without has_radius it is instead the number of
+// points outside it, up to k. exclude_self has to be false.
 void count_neighbors(const CpuContext&, const SearchParams&, const Tree&, int64_t* counts);
 void count_neighbors(const CudaContext&, const SearchParams&, const Tree&, int64_t* counts);
+
+// Takes the excluded edges off the counts, and limits them to k.
+void trim_counts(const CpuContext&, const SearchParams&, const Tree&, int64_t* counts);
+void trim_counts(const CudaContext&, const SearchParams&, const Tree&, int64_t* counts);
 
 // Turns the counts in the first `rows` entries into rows + 1 splits.
 void sum_counts(const CpuContext&, int64_t* counts, int64_t rows);
 void sum_counts(const CudaContext&, int64_t* counts, int64_t rows);
 
-// Rows in the tree's order.
+// Rows in the tree's order. A row that is too short for its edges gets the first of them.
 void list_within(const CpuContext&, const SearchParams&, const Tree&, const SearchResult&);
 void list_within(const CudaContext&, const SearchParams&, const Tree&, const SearchResult&);
 
-// Rows by (distance, index). CUDA poisons the outputs after a fault, for graphs that cannot raise.
+// Fills each row with the nearest points, by (distance, index). CUDA poisons the outputs after a
+// fault, for graphs that cannot raise.
 void list_nearest(const CpuContext&, const SearchParams&, const Tree&, const SearchResult&);
 void list_nearest(const CudaContext&, const SearchParams&, const Tree&, const SearchResult&);
 

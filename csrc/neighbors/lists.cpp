@@ -1,4 +1,4 @@
-// Making lists from others: a user's own, the inverse, and row splits from row numbers.
+// What is made from lists: checked copies, the inverse, the edges' vectors, and row splits.
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/searchsorted.h>
@@ -6,6 +6,7 @@
 #include "common/checks.h"
 #include "common/registration.h"
 #include "neighbors/ops.h"
+#include "neighbors/space.h"
 #include "segments/inverse.h"
 #include "segments/ops.h"
 
@@ -37,7 +38,7 @@ std::tuple<Tensor, Tensor> neighbors_from_lists_op(const Tensor& index, const Te
 
 // Returns the index and row splits of the reversed edges, and the old position of each.
 ThreeTensors invert_neighbors_op(const Tensor& index, const Tensor& row_splits,
-                                 c10::SymInt num_points, bool check) {
+                                 c10::SymInt num_points, bool check, bool spare) {
   check_lists(index, row_splits, num_points);
   if (index.is_meta()) {
     const auto options = index.options().dtype(at::kLong);
@@ -47,11 +48,33 @@ ThreeTensors invert_neighbors_op(const Tensor& index, const Tensor& row_splits,
   }
   const Tensor columns = index.contiguous();
   const Tensor splits = row_splits.contiguous();
-  if (check) segments::check_lists_data(columns, splits, num_points.expect_int());
+  if (check) segments::check_lists_data(columns, splits, num_points.expect_int(), {}, spare);
   const segments::InvertedLists inverse =
-      segments::invert_lists(columns, splits, num_points.expect_int());
+      segments::invert_lists(columns, splits, num_points.expect_int(), spare);
 
   return {inverse.index, inverse.row_splits, inverse.edges};
+}
+
+// Each edge's point minus its query, to the nearest image.
+Tensor displacement_op(const Tensor& points, const Tensor& queries, const Tensor& index,
+                       const Tensor& row_splits, const OptionalTensor& period,
+                       const OptionalTensor& queries_row_splits, bool spare) {
+  const Arg like{"points", points};
+  const int dimensions = check_dimensions(like, "N");
+  check_dtype(like, kFloatTypes);
+  check_shape({"queries", queries},
+              {check_row_splits({"row_splits", row_splits}, like), dimensions});
+  check_dtype({"queries", queries}, points.scalar_type());
+  check_device({"queries", queries}, like);
+  check_index({"index", index}, like);
+  const segments::Edges edges = segments::edges_of(index, row_splits, spare);
+  const OptionalTensor lengths =
+      full_period(period, dimensions, {"queries_row_splits", queries_row_splits}, like,
+                  accumulation_type(points.scalar_type()));
+  if (!lengths) return differences(edges, points, queries);
+  return Boxes(edges, lengths->narrow(-1, 0, dimensions), queries_row_splits)
+      .nearest_image(differences(edges, to_float32(points), to_float32(queries)))
+      .to(points.scalar_type());
 }
 
 // The splits of `count` rows, given each entry's row. `name` is for messages.
@@ -89,9 +112,15 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
          "index, Tensor row_splits)",
          &neighbors_from_lists_op);
   define(library,
-         "invert_neighbors(Tensor index, Tensor row_splits, SymInt num_points, bool check=True) "
+         "invert_neighbors(Tensor index, Tensor row_splits, SymInt num_points, bool check=True, "
+         "bool spare=False) "
          "-> (Tensor index, Tensor row_splits, Tensor edges)",
          &invert_neighbors_op);
+  define_composite(library,
+                   "_displacement(Tensor points, Tensor queries, Tensor index, Tensor row_splits, "
+                   "Tensor? period, "
+                   "Tensor? queries_row_splits, bool spare) -> Tensor",
+                   &displacement_op);
   define(library, "_row_splits(Tensor rows, SymInt count, str name) -> Tensor", &row_splits_op);
 }
 

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "common/host.h"
+#include "neighbors/kernels.h"
 
 namespace torch_ops::neighbors {
 
@@ -21,13 +22,24 @@ struct Search {
   bool ignore_query_point = false;
   OptionalTensor points_row_splits;
   OptionalTensor queries_row_splits;
-  OptionalTensor period;
+  OptionalTensor period;  // [3], or [B, 3] for a box for each cloud
+  std::optional<int64_t> max_neighbors;
+  bool sort = false;
+  bool exclude_self = false;
+  std::optional<c10::SymInt> capacity;
+
+  bool has_boxes() const { return period && period->dim() == 2; }
+  // Whether its rows are by distance.
+  bool is_sorted() const { return !radius || sort || max_neighbors; }
 
   auto fields() {
     return std::tie(points, queries, radius, k, metric, ignore_query_point, points_row_splits,
-                    queries_row_splits, period);
+                    queries_row_splits, period, max_neighbors, sort, exclude_self, capacity);
   }
 };
+
+// The kernels' part, on checked and contiguous arguments: see search.cpp.
+ThreeTensors run_search(const Search& s, Metric metric);
 
 namespace call {
 ThreeTensors search(const Search& s);

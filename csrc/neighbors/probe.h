@@ -32,6 +32,7 @@ struct Candidate {
 template <class T, Metric kMetric, bool kPeriodic>
 struct Probe {
   using Scalar = T;
+  static constexpr bool kIsSquared = kMetric == Metric::L2;
 
   T at[3];
   T period[3];
@@ -39,6 +40,7 @@ struct Probe {
   uint32_t begin;  // the query's cloud is the sorted positions [begin, end)
   uint32_t end;
   int32_t row;
+  int32_t self;  // the point to exclude, or kNoIndex
   bool ignore;
 
   // The n-th query in the tree's order.
@@ -46,22 +48,27 @@ struct Probe {
     const Point<T> query = static_cast<const Point<T>*>(tree.queries)[n];
     for (int a = 0; a < 3; ++a) at[a] = query.at[a];
     row = query.index;
+    self = p.exclude_self ? row : kNoIndex;
     ignore = p.ignore_query_point;
-    const bool batched = p.points.splits.data != nullptr;
-    begin = static_cast<uint32_t>(batched ? p.points.splits[query.cloud] : 0);
-    end = static_cast<uint32_t>(batched ? p.points.splits[query.cloud + 1] : p.points.size);
+    const RowSplits& clouds = p.points.members;
+    const Row cloud =
+        clouds.splits.data != nullptr ? clouds.row(query.cloud) : Row{0, p.points.size, true};
+    begin = static_cast<uint32_t>(cloud.begin);
+    end = static_cast<uint32_t>(cloud.end);
     limit = static_cast<T>(p.radius);
     if (p.radii != nullptr) {
       limit = static_cast<const T*>(p.radii)[row * p.radii_stride];
-      if (!(limit >= 0)) report_fault(&p.faults[2], row * p.radii_stride);
+      if (!(limit >= 0)) report_fault(&p.faults[kBadRadius], row * p.radii_stride);
     }
     for (int a = 0; a < 3; ++a) {
-      period[a] = period_of<T>(kPeriodic ? p.period : nullptr, a);
-      if (kPeriodic && !(static_cast<const T*>(p.period)[a] >= 0)) report_fault(&p.faults[3], a);
+      const int64_t axis = query.cloud * p.period_stride + a;
+      period[a] = period_of<T>(kPeriodic ? p.period : nullptr, axis);
+      if (kPeriodic && !(static_cast<const T*>(p.period)[axis] >= 0))
+        report_fault(&p.faults[kBadPeriod], axis);
       if (kPeriodic && period[a] < Box<T>::kFar && limit >= period[a] / 2)
-        report_fault(&p.faults[2], row * p.radii_stride);
+        report_fault(&p.faults[kBadRadius], row * p.radii_stride);
     }
-    if (kMetric == Metric::L2) limit = square(limit);
+    if (kIsSquared) limit = square(limit);
   }
 
   TORCH_OPS_HD static T norm(T x, T y, T z) {
@@ -83,18 +90,24 @@ struct Probe {
   // From any query in the box [low, high] to any point of a slot.
   TORCH_OPS_HD T nearest(const Node<T>& node, int s, const T (&low)[3], const T (&high)[3]) const {
     const auto gap = [&](int a) {
-      const T direct = larger(larger(node.low[a][s] - high[a], low[a] - node.high[a][s]), 0);
-      if constexpr (!kPeriodic) return direct;
-      return smaller(direct,
-                     period[a] - larger(node.high[a][s] - low[a], high[a] - node.low[a][s]));
+      T least = larger(node.low[a][s] - high[a], low[a] - node.high[a][s]);
+      // A slot that also holds a cloud of a larger box can be wider than this period.
+      if constexpr (kPeriodic)
+        least =
+            smaller(least, period[a] - larger(node.high[a][s] - low[a], high[a] - node.low[a][s]));
+      return larger(least, 0);
     };
     return norm(gap(0), gap(1), gap(2));
   }
   TORCH_OPS_HD T nearest(const Node<T>& node, int s) const { return nearest(node, s, at, at); }
 
-  // Whether the point, or every point of the box, is dropped for lying on the query.
+  TORCH_OPS_HD bool is_at(T x, T y, T z) const {
+    return (x == at[0]) & (y == at[1]) & (z == at[2]);
+  }
+
+  // Whether the point is dropped, or every point of the box is for lying on the query.
   TORCH_OPS_HD bool ignores(const Leaf<T>& leaf, int s) const {
-    return ignore && is_query(leaf.at, s);
+    return (ignore & is_query(leaf.at, s)) | (leaf.index[s] == self);
   }
   TORCH_OPS_HD bool ignores(const Node<T>& node, int s) const {
     return ignore && (is_query(node.low, s) & is_query(node.high, s));
@@ -129,7 +142,7 @@ struct Probe {
 
   // See count_neighbors.
   TORCH_OPS_HD int64_t row_length(const SearchParams& p, int64_t within) const {
-    return p.k < 0 ? within : lesser<int64_t>(p.k, end - begin - within);
+    return p.has_radius ? within : lesser<int64_t>(p.k, end - begin - within);
   }
 
  private:
@@ -151,7 +164,7 @@ struct Probe {
   }
 
   TORCH_OPS_HD bool is_query(const T (&point)[3][kFan], int s) const {
-    return (point[0][s] == at[0]) & (point[1][s] == at[1]) & (point[2][s] == at[2]);
+    return is_at(point[0][s], point[1][s], point[2][s]);
   }
 };
 

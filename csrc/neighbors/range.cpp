@@ -15,20 +15,16 @@ double least_normal(const Tensor& like) {
 
 }  // namespace
 
-bool radius_leaves_range(const Search& s) {
+Tensor radius_leaves_range(const Search& s) {
   const Tensor given = s.radius.value_or(Tensor());
   const Tensor radius = given.to(s.points.scalar_type());
-  if (s.metric != "L2") return radius.isinf().logical_and(given.isfinite()).any().item<bool>();
+  if (s.metric != "L2") return radius.isinf().logical_and(given.isfinite()).any();
   const Tensor limit = radius.square();
   // float64 has no fallback, and so keeps a radius of 0, the usual way to find duplicates.
   const Tensor matters = radius.scalar_type() == at::kFloat
                              ? given.isfinite()
                              : given.isfinite().logical_and(given.ne(0));
-  return limit.isinf()
-      .logical_or(limit.lt(least_normal(limit)))
-      .logical_and(matters)
-      .any()
-      .item<bool>();
+  return limit.isinf().logical_or(limit.lt(least_normal(limit))).logical_and(matters).any();
 }
 
 ThreeTensors search_in_float64(const Search& s) {
@@ -46,18 +42,19 @@ ThreeTensors search_in_float64(const Search& s) {
 
 ThreeTensors with_true_nearest(const Search& s, const ThreeTensors& found) {
   const auto& [distance, index, row_splits] = found;
+  const segments::Edges edges = segments::edges_of(index, row_splits, s.capacity.has_value());
   Tensor is_lost = distance.isinf();
   if (s.metric == "L2") {
-    const Tensor differs = displacements(s.points, s.queries, index, row_splits).ne(0).any(1);
+    const Tensor differs = differences(edges, s.points, s.queries).ne(0).any(1);
     is_lost.logical_or_(distance.lt(least_normal(distance)).logical_and(differs));
   }
   // Images of one point in a periodic box differ, and rightly are at a distance of 0.
   if (s.period && s.points.scalar_type() == at::kDouble) is_lost.logical_and_(distance.ne(0));
   if (!is_lost.any().item<bool>()) return found;
 
-  const Tensor lost_in_row = segments::call::segment_sum(is_lost.to(at::kInt), row_splits);
-  const Tensor is_replaced =
-      segments::call::segment_expand(lost_in_row, row_splits, index.size(0)).gt(0);
+  // A radius can give float64 rows of other lengths.
+  if (s.radius) return search_in_float64(s);
+  const Tensor is_replaced = edges.of_rows(edges.sum_by_row(is_lost.to(at::kInt))).gt(0);
   const ThreeTensors wide = search_in_float64(s);
   return {at::where(is_replaced, std::get<0>(wide), distance),
           at::where(is_replaced, std::get<1>(wide), index), row_splits};

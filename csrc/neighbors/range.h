@@ -7,13 +7,14 @@
 
 namespace torch_ops::neighbors {
 
-// Whether a radius cannot tell distances apart, since its square overflows or underflows.
-bool radius_leaves_range(const Search& s);
+// Whether a radius cannot tell distances apart, since its square overflows or underflows. It is a
+// flag on the radius's device.
+Tensor radius_leaves_range(const Search& s);
 
 // The distances are rounded to float32 afterwards.
 ThreeTensors search_in_float64(const Search& s);
 
-// Replaces the rows of the k nearest that hold such a distance.
+// Replaces the sorted rows that hold such a distance.
 ThreeTensors with_true_nearest(const Search& s, const ThreeTensors& found);
 
 // For a graph, which cannot search again.

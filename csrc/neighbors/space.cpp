@@ -3,8 +3,6 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/constant_pad_nd.h>
 
-#include "segments/ops.h"
-
 namespace torch_ops::neighbors {
 
 int check_dimensions(Arg positions, const char* count) {
@@ -20,25 +18,52 @@ Tensor with_three_axes(const Tensor& tensor, double value) {
   return at::constant_pad_nd_symint(tensor, {0, 3 - tensor.sym_size(-1)}, value);
 }
 
-OptionalTensor full_period(const OptionalTensor& period, int dimensions, Arg like,
-                           at::ScalarType type) {
+void check_period(const Tensor& period, int dimensions, CloudSplits clouds, Arg like) {
+  const auto& [splits_name, row_splits] = clouds;
+  if (period.dim() != 2) return check_shape({"period", period}, {dimensions});
+  TORCH_CHECK(row_splits, "period must have shape [", dimensions, "], got invalid shape ",
+              period.sym_sizes(), ". A period for each cloud needs the clouds' row splits");
+  check_shape({"period", period}, {check_row_splits({splits_name, *row_splits}, like), dimensions});
+}
+
+OptionalTensor full_period(const OptionalTensor& period, int dimensions, CloudSplits clouds,
+                           Arg like, at::ScalarType type) {
   if (!period) return std::nullopt;
   const Arg arg{"period", *period};
   check_dtype(arg, {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16, at::kInt, at::kLong});
-  if (period->dim() > 1 || period->sym_numel() != 1) check_shape(arg, {dimensions});
+  const bool is_one = period->dim() < 2 && period->sym_numel() == 1;
+  if (!is_one) check_period(*period, dimensions, clouds, like);
   if (!is_number(*period)) check_device(arg, like);
-  return with_three_axes(period->to(like.tensor.device(), type).expand({dimensions}));
+  const Tensor lengths = period->to(like.tensor.device(), type);
+  return with_three_axes(is_one ? lengths.expand({dimensions}) : lengths);
 }
 
-Tensor displacements(const Tensor& points, const Tensor& queries, const Tensor& index,
-                     const Tensor& row_splits) {
-  return segments::call::gather(points, index) -
-         segments::call::segment_expand(queries, row_splits, index.sym_size(0));
+Tensor differences(const segments::Edges& edges, const Tensor& points, const Tensor& queries) {
+  return edges.of_columns(points) - edges.of_rows(queries);
 }
 
-Tensor periods_crossed(const Tensor& displacement, const Tensor& period) {
-  const Tensor lengths = period.detach();
-  return displacement.detach().div(lengths).round().masked_fill(lengths.eq(0), 0);
+Boxes::Boxes(const segments::Edges& edges, Tensor period, const OptionalTensor& queries_row_splits)
+    : rows_(edges), period_(std::move(period)) {
+  if (period_.dim() == 2 && queries_row_splits)
+    rows_.row_splits = segments::edges_of(*queries_row_splits, {}).of_columns(edges.row_splits);
+  lengths_ = by_edge(period_.masked_fill(period_.isinf(), 0));
+}
+
+Tensor Boxes::by_edge(const Tensor& values) const {
+  return period_.dim() == 2 ? rows_.of_rows(values) : values;
+}
+
+Tensor Boxes::sum(const Tensor& values) const {
+  return period_.dim() == 2 ? rows_.sum_by_row(values) : rows_.sum(values);
+}
+
+Tensor Boxes::crossed(const Tensor& differences) const {
+  const Tensor lengths = lengths_.detach();
+  return differences.detach().div(lengths).round().masked_fill(lengths.eq(0), 0);
+}
+
+Tensor Boxes::nearest_image(const Tensor& differences, const Tensor& crossed) const {
+  return differences - crossed * lengths_;
 }
 
 }  // namespace torch_ops::neighbors

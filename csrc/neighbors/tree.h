@@ -53,6 +53,18 @@ struct Box {
   }
 };
 
+template <class T>
+Box<T> bounds_of(const Point<T>* points, int64_t count) {
+  Box<T> box;
+  for (int64_t i = 0; i < count; ++i) {
+    for (int a = 0; a < 3; ++a) {
+      box.low[a] = lesser(box.low[a], points[i].at[a]);
+      box.high[a] = greater(box.high[a], points[i].at[a]);
+    }
+  }
+  return box;
+}
+
 TORCH_OPS_HD inline int64_t nodes_at(int level, int64_t points) {
   return greater<int64_t>(1, ceil_div(points, int64_t{kFan} << (5 * level)));
 }
@@ -110,10 +122,12 @@ struct TreeBuilder {
 // would all collapse into one cell as soon as a single point lies far away.
 template <class T>
 struct ZOrder {
+  static constexpr int kMantissa = std::numeric_limits<T>::digits - 1;
+  static constexpr int kSignPlace = 1 << 12;
+
   // The place value of the highest bit in which a and b differ, on a scale that starts at 0.
   TORCH_OPS_HD static int place(T a, T b) {
     constexpr int kWidth = 8 * sizeof(T);
-    constexpr int kMantissa = std::numeric_limits<T>::digits - 1;
     const auto x = bit_cast<Bits<T>>(a);
     const auto y = bit_cast<Bits<T>>(b);
 #ifdef __CUDA_ARCH__
@@ -123,7 +137,7 @@ struct ZOrder {
 #endif
     const int exponent = static_cast<int>(greater<Bits<T>>(x << 1, y << 1) >> (kMantissa + 1));
     const int finite = greater(exponent, 1) + lesser(highest, kMantissa);
-    return x == y ? 0 : highest == kWidth - 1 ? 1 << 12 : finite;
+    return x == y ? 0 : highest == kWidth - 1 ? kSignPlace : finite;
   }
 
   TORCH_OPS_HD bool operator()(const Point<T>& a, const Point<T>& b) const {
@@ -140,8 +154,8 @@ struct ZOrder {
 
 // The period of an axis, or infinity if it is open or bad.
 template <class T>
-TORCH_OPS_HD T period_of(const void* period, int axis) {
-  const T length = period != nullptr ? static_cast<const T*>(period)[axis] : 0;
+TORCH_OPS_HD T period_of(const void* period, int64_t at) {
+  const T length = period != nullptr ? static_cast<const T*>(period)[at] : 0;
   return length > 0 ? length : Box<T>::kFar;
 }
 
@@ -162,23 +176,34 @@ struct LoadPoints {
   int64_t* fault;
   int64_t* extreme;
   const void* period;
+  int64_t period_stride;
+
+  // `which` is kBadPoint for the points, and kBadQuery for the queries.
+  TORCH_OPS_HD LoadPoints(const SearchParams& p, Fault which, Point<T>* to)
+      : from(which == kBadPoint ? p.points : p.queries),
+        out(to),
+        fault(&p.faults[which]),
+        extreme(&p.faults[kExtremeCoordinate]),
+        period(p.period),
+        period_stride(p.period_stride) {}
 
   TORCH_OPS_HD void operator()(int64_t i) const { out[i] = read(i); }
 
   TORCH_OPS_HD Point<T> read(int64_t i) const {
     Point<T> point{.at = {}, .index = static_cast<int32_t>(i), .cloud = 0};
+    // Broken splits leave a point without a cloud, and the result is then thrown away.
+    if (from.members.splits.data != nullptr)
+      point.cloud = static_cast<int32_t>(greater<int64_t>(from.members.row_of(i), 0));
     for (int a = 0; a < 3; ++a) {
       T x = static_cast<const T*>(from.positions)[3 * i + a];
       if (!std::isfinite(x)) report_fault(fault, i);
-      if (const T length = period_of<T>(period, a); length < Box<T>::kFar) {
+      if (const T length = period_of<T>(period, point.cloud * period_stride + a);
+          length < Box<T>::kFar) {
         x = std::remainder(x, length);  // exact
         if (x == length / 2) x = -x;
       }
       if (is_extreme(x)) report_fault(extreme, 0);
       if (std::isfinite(x) && x != 0) point.at[a] = x;  // -0 becomes +0, for ZOrder
-    }
-    if (from.splits.data != nullptr) {
-      point.cloud = static_cast<int32_t>(RowSplits{from.splits, from.clouds, from.size}.row_of(i));
     }
     return point;
   }
@@ -186,7 +211,7 @@ struct LoadPoints {
 
 inline bool searches_itself(const SearchParams& p) {
   return p.points.positions == p.queries.positions && p.points.size == p.queries.size &&
-         p.points.splits.data == p.queries.splits.data;
+         p.points.members.splits.data == p.queries.members.splits.data;
 }
 
 }  // namespace torch_ops::neighbors

@@ -227,8 +227,8 @@ Tensor spread_groups(const Tensor& by_group, const c10::SymInt& group, const c10
     const Tensor positions = at::arange(length, by_group.options().dtype(at::kDouble));
     const Tensor index = positions.add(0.5).div(group).to(at::kLong);
     const bool is_narrow = !by_group.is_floating_point() && by_group.scalar_type() != at::kLong;
-    return segments::call::gather((is_narrow ? by_group.to(at::kLong) : by_group).movedim(-1, 0),
-                                  index)
+    return segments::edges_of(index, {})
+        .of_columns((is_narrow ? by_group.to(at::kLong) : by_group).movedim(-1, 0))
         .movedim(0, -1);
   }
   std::vector<c10::SymInt> shape = by_group.sym_sizes().vec();

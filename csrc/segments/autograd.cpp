@@ -15,6 +15,15 @@ bool picks(const Call& reduction) {
   return reduce == "min" || reduce == "max";
 }
 
+Edges rows_of(const Call& call, c10::SymInt entries) {
+  return {{}, call.tensor("row_splits"), std::move(entries), call["spare"].toBool()};
+}
+
+Edges columns_of(const Call& call) {
+  const Tensor row_splits = call.tensor("row_splits");
+  return edges_of(call.tensor("index"), row_splits, row_splits.defined());
+}
+
 // The entries that are their row's extreme. A NaN is one. Ties share the derivative, as in
 // torch.amax.
 struct Extremes {
@@ -23,10 +32,9 @@ struct Extremes {
 
   Extremes(const Call& reduction, const Tensor& result) {
     const Tensor values = reduction.tensor("values").detach();
-    const Tensor row_splits = reduction.tensor("row_splits");
-    mask = values.eq(call::segment_expand(result.detach(), row_splits, values.sym_size(0)))
-               .logical_or(values.isnan());
-    count = call::segment_sum(mask.to(at::kInt), row_splits).clamp_min(1);
+    const Edges rows = rows_of(reduction, values.sym_size(0));
+    mask = values.eq(rows.of_rows(result.detach())).logical_or(values.isnan());
+    count = rows.sum_by_row(mask.to(at::kInt)).clamp_min(1);
   }
 };
 
@@ -35,8 +43,7 @@ void reduce_backward(Backward& b) {
   const Tensor row_splits = b.tensor("row_splits");
   const Tensor& grad = b.grads[0];
   const auto expand = [&](const Tensor& rows) {
-    return call::segment_expand(rows.to(grad.scalar_type()), row_splits,
-                                b.shape("values").sizes[0]);
+    return rows_of(b, b.shape("values").sizes[0]).of_rows(rows.to(grad.scalar_type()));
   };
   if (picks(b)) {
     const Extremes extremes(b, b.results[0]);
@@ -52,19 +59,19 @@ void reduce_forward(Forward& f) {
   if (!picks(f)) return f.add(f.with("values", f.tangent("values")).with("check", false).run_one());
   const Extremes extremes(f, f.results[0]);
   const Tensor picked = at::where(extremes.mask, to_float32(f.tangent("values")), 0);
-  f.add(call::segment_sum(picked, f.tensor("row_splits")) / extremes.count);
+  f.add(rows_of(f, picked.sym_size(0)).sum_by_row(picked) / extremes.count);
 }
 
 void expand_backward(Backward& b) {
-  b.add("values", call::segment_sum(b.grads[0], b.tensor("row_splits")));
+  b.add("values", rows_of(b, b.grads[0].sym_size(0)).sum_by_row(b.grads[0]));
 }
 
 void gather_backward(Backward& b) {
-  b.add("values", call::scatter_sum(b.grads[0], b.tensor("index"), b.shape("values").sizes[0]));
+  b.add("values", columns_of(b).sum_by_column(b.grads[0], b.shape("values").sizes[0]));
 }
 
 void scatter_backward(Backward& b) {
-  b.add("values", call::gather(b.grads[0], b.tensor("index")));
+  b.add("values", columns_of(b).of_columns(b.grads[0]));
 }
 
 bool saves_lists(const Call& /*call*/, std::string_view name) {

@@ -57,6 +57,21 @@ struct Reducer {
   }
 };
 
+// Lane n of `lanes` takes the elements n, n + lanes and so on of what there is to clear.
+template <class T>
+struct ClearSpareRoom {
+  SpareParams p;
+  int64_t lanes;
+
+  TORCH_OPS_HD void operator()(int64_t n) const {
+    const bool spoils = !std::is_integral_v<T> && !p.rows.is_complete();
+    const T value = spoils ? poison<T>() : T(Acc<T>{0});
+    const int64_t end = p.rows.entries * p.channels;
+    for (int64_t at = (spoils ? 0 : p.rows.used()) * p.channels + n; at < end; at += lanes)
+      static_cast<T*>(p.values)[at] = value;
+  }
+};
+
 // Checks position i of the row splits and of the index.
 struct FindFaults {
   CheckParams p;
@@ -71,9 +86,9 @@ struct FindFaults {
       const int64_t split = lists.splits[i];
       const bool starts = i == 0 ? split == 0 : split >= lists.splits[i - 1];
       const bool ends = i == lists.rows ? split == lists.entries : split <= lists.entries;
-      if (!starts || !ends) report_fault(&p.faults[0], i);
+      if (!starts || !(ends || lists.has_spare_room())) report_fault(&p.faults[0], i);
     }
-    if (lists.index.data != nullptr && i < lists.entries && lists.column(i) < 0) {
+    if (lists.index.data != nullptr && i < lists.used() && lists.column(i) < 0) {
       report_fault(&p.faults[1], i);
     }
   }

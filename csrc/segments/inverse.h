@@ -5,14 +5,15 @@
 
 namespace torch_ops::segments {
 
-// See InvertParams. Without row_splits there is no index.
+// See InvertParams. Without row_splits there is no index, and no spare room.
 struct InvertedLists {
   Tensor index;
   Tensor row_splits;
   Tensor edges;
 };
 
-InvertedLists invert_lists(const Tensor& index, const OptionalTensor& row_splits, int64_t columns);
+InvertedLists invert_lists(const Tensor& index, const OptionalTensor& row_splits, int64_t columns,
+                           bool spare = false);
 
 // Whether a graph's replays are likely to bring new lists, which it then sorts in the fastest way
 // each time, or the same ones, which it verifies.
@@ -20,6 +21,6 @@ enum class InReplays { Changes, Stays };
 
 // The same, kept with the index: see derived.h. It is for the current stream, and read-only.
 InvertedLists kept_inverse(const Tensor& index, const OptionalTensor& row_splits, int64_t columns,
-                           InReplays lists = InReplays::Changes);
+                           bool spare, InReplays lists = InReplays::Changes);
 
 }  // namespace torch_ops::segments

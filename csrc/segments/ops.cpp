@@ -1,6 +1,8 @@
 #include "segments/ops.h"
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/where.h>
 
 #include "common/checks.h"
 #include "common/registration.h"
@@ -28,11 +30,11 @@ Tensor new_totals(const Tensor& values, const c10::SymInt& rows, Reduction reduc
   return new_rows(values, rows, widens ? at::kLong : values.scalar_type());
 }
 
-void run_reduce(const Tensor& values, const Tensor& row_splits, Reduction reduction,
+void run_reduce(const Tensor& values, const RowSplits& rows, Reduction reduction,
                 const int64_t* order, const Tensor& out) {
   const ReduceParams params{.dtype = dtype_of(values),
                             .reduction = reduction,
-                            .rows = row_splits_of(row_splits, values.size(0)),
+                            .rows = rows,
                             .channels = out.numel() / out.size(0),
                             .values = values.const_data_ptr(),
                             .order = order,
@@ -66,10 +68,9 @@ void check_data(const ListNames& names, const Tensor& row_splits, const Optional
               index.value_or(Tensor())[edge].item<int64_t>());
 }
 
-void refuse_overflow(const Tensor& values, const Tensor& row_splits, bool check,
-                     const Tensor& sums) {
+void refuse_overflow(const Tensor& values, const RowSplits& rows, bool check, const Tensor& sums) {
   const Tensor twin = at::empty(sums.sizes(), sums.options().dtype(at::kDouble));
-  run_reduce(values.to(at::kDouble).contiguous(), row_splits, Reduction::Sum, nullptr, twin);
+  run_reduce(values.to(at::kDouble).contiguous(), rows, Reduction::Sum, nullptr, twin);
   const Tensor wrapped = wrapped_sums(sums, twin);
   TORCH_CHECK(!check || !Launcher(sums.device()).can_wait() || !wrapped.any().item<bool>(),
               "the sums of values must fit in int64, but they overflow it. Pass the values as "
@@ -78,7 +79,7 @@ void refuse_overflow(const Tensor& values, const Tensor& row_splits, bool check,
 }
 
 Tensor segment_reduce_op(const Tensor& values, const Tensor& row_splits, std::string_view reduce,
-                         bool check) {
+                         bool check, bool spare) {
   check_values(values);
   const c10::SymInt rows = check_row_splits({"row_splits", row_splits}, {"values", values});
   const auto reduction =
@@ -88,15 +89,17 @@ Tensor segment_reduce_op(const Tensor& values, const Tensor& row_splits, std::st
   if (out.is_meta()) return out;
 
   const Tensor splits = row_splits.contiguous();
-  if (check) check_splits_data("row_splits", splits, values.size(0));
+  if (check) check_splits_data("row_splits", splits, values.size(0), spare);
   if (out.numel() == 0) return out;
-  run_reduce(values.contiguous(), splits, reduction, nullptr, out);
+  const RowSplits view = row_splits_of(splits, values.size(0), spare);
+  run_reduce(values.contiguous(), view, reduction, nullptr, out);
   if (values.scalar_type() == at::kLong && reduction == Reduction::Sum)
-    refuse_overflow(values, splits, check, out);
+    refuse_overflow(values, view, check, out);
   return out;
 }
 
-Tensor segment_expand_op(const Tensor& values, const Tensor& row_splits, c10::SymInt entries) {
+Tensor segment_expand_op(const Tensor& values, const Tensor& row_splits, c10::SymInt entries,
+                         bool spare) {
   check_values(values);
   check_row_splits({"row_splits", row_splits}, {"values", values});
   check_shape({"row_splits", row_splits}, {values.sym_size(0) + 1});
@@ -104,76 +107,105 @@ Tensor segment_expand_op(const Tensor& values, const Tensor& row_splits, c10::Sy
   if (out.is_meta() || out.numel() == 0) return out;
 
   const Tensor splits = row_splits.contiguous();
-  run_gather(values.contiguous(), {row_splits_of(splits, out.size(0)), {}, 0}, out);
+  run_gather(values.contiguous(), {row_splits_of(splits, out.size(0), spare), {}, 0}, out);
+  if (spare) clear_spare_room(out, splits);
   return out;
 }
 
-Tensor gather_op(const Tensor& values, const Tensor& index) {
+// These two get row splits only with a list that has spare room.
+void check_columns(const Tensor& values, const Tensor& index, const OptionalTensor& row_splits) {
   check_values(values);
   check_index({"index", index}, {"values", values});
+  if (row_splits) check_row_splits({"row_splits", *row_splits}, {"values", values});
+}
+
+Tensor gather_op(const Tensor& values, const Tensor& index, const OptionalTensor& row_splits) {
+  check_columns(values, index, row_splits);
   Tensor out = new_rows(values, index.sym_size(0), values.scalar_type());
   if (out.is_meta() || out.numel() == 0) return out;
 
   const Tensor columns = index.contiguous();
-  run_gather(values.contiguous(), lists_of(columns, std::nullopt, values.size(0)), out);
+  const OptionalTensor splits = contiguous(row_splits);
+  run_gather(values.contiguous(), lists_of(columns, splits, values.size(0), splits.has_value()),
+             out);
+  if (splits) clear_spare_room(out, *splits);
   return out;
 }
 
-Tensor scatter_sum_op(const Tensor& values, const Tensor& index, c10::SymInt columns) {
-  check_values(values);
-  check_index({"index", index}, {"values", values});
+Tensor scatter_sum_op(const Tensor& values, const Tensor& index, c10::SymInt columns,
+                      const OptionalTensor& row_splits) {
+  check_columns(values, index, row_splits);
   check_shape({"index", index}, {values.sym_size(0)});
   check_point_count("columns", columns);
   Tensor out = new_totals(values, columns, Reduction::Sum);
   if (out.is_meta() || out.numel() == 0) return out;
 
-  const InvertedLists inverse = kept_inverse(index.contiguous(), std::nullopt, out.size(0));
-  run_reduce(values.contiguous(), inverse.row_splits, Reduction::Sum,
-             inverse.edges.const_data_ptr<int64_t>(), out);
+  const bool spare = row_splits.has_value();
+  const InvertedLists inverse =
+      kept_inverse(index.contiguous(), contiguous(row_splits), out.size(0), spare);
+  run_reduce(values.contiguous(), row_splits_of(inverse.row_splits, index.size(0), spare),
+             Reduction::Sum, inverse.edges.const_data_ptr<int64_t>(), out);
   return out;
 }
 
 }  // namespace
 
-void check_splits_data(const char* name, const Tensor& row_splits, int64_t entries) {
-  check_data({name}, row_splits, std::nullopt, {row_splits_of(row_splits, entries), {}, 0});
+void clear_spare_room(const Tensor& values, const Tensor& row_splits) {
+  if (values.numel() == 0) return;
+  const SpareParams params{dtype_of(values), row_splits_of(row_splits, values.size(0), true),
+                           values.numel() / values.size(0), values.data_ptr()};
+  Launcher(values.device())([&](const auto& context) { clear_spare_room(context, params); });
+}
+
+void check_splits_data(const char* name, const Tensor& row_splits, int64_t entries, bool spare) {
+  check_data({name}, row_splits, std::nullopt, {row_splits_of(row_splits, entries, spare), {}, 0});
 }
 
 void check_lists_data(const Tensor& index, const Tensor& row_splits, int64_t columns,
-                      const ListNames& names) {
-  check_data(names, row_splits, index, lists_of(index, row_splits, columns));
+                      const ListNames& names, bool spare) {
+  check_data(names, row_splits, index, lists_of(index, row_splits, columns, spare));
 }
 
-Tensor call::segment_reduce(const Tensor& values, const Tensor& row_splits, std::string_view reduce,
-                            bool check) {
-  static const auto op = find_op<decltype(segment_reduce)>("torch_ops::segment_reduce");
-  return op.call(values, row_splits, reduce, check);
+Tensor Edges::sum_by_row(const Tensor& values) const {
+  static const auto op = find_op<decltype(segment_reduce_op)>("torch_ops::segment_reduce");
+  return op.call(values, row_splits, "sum", false, spare);
 }
 
-Tensor call::segment_expand(const Tensor& values, const Tensor& row_splits, c10::SymInt entries) {
-  static const auto op = find_op<decltype(segment_expand)>("torch_ops::_segment_expand");
-  return op.call(values, row_splits, std::move(entries));
+Tensor Edges::of_rows(const Tensor& values) const {
+  static const auto op = find_op<decltype(segment_expand_op)>("torch_ops::_segment_expand");
+  return op.call(values, row_splits, size, spare);
 }
 
-Tensor call::gather(const Tensor& values, const Tensor& index) {
-  static const auto op = find_op<decltype(gather)>("torch_ops::_gather");
-  return op.call(values, index);
+Tensor Edges::sum_by_column(const Tensor& values, c10::SymInt columns) const {
+  static const auto op = find_op<decltype(scatter_sum_op)>("torch_ops::_scatter_sum");
+  return op.call(values, index, std::move(columns), spare ? row_splits : OptionalTensor());
 }
 
-Tensor call::scatter_sum(const Tensor& values, const Tensor& index, c10::SymInt columns) {
-  static const auto op = find_op<decltype(scatter_sum)>("torch_ops::_scatter_sum");
-  return op.call(values, index, std::move(columns));
+Tensor Edges::of_columns(const Tensor& values) const {
+  static const auto op = find_op<decltype(gather_op)>("torch_ops::_gather");
+  return op.call(values, index, spare ? row_splits : OptionalTensor());
+}
+
+Tensor Edges::cleared(const Tensor& values) const {
+  if (!spare) return values;
+  const Tensor is_edge = at::arange(size, row_splits.options().dtype(at::kLong)).lt(row_splits[-1]);
+  return at::where(is_edge, values, 0);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   define(library,
-         "segment_reduce(Tensor values, Tensor row_splits, str reduce='sum', bool check=True) -> "
-         "Tensor",
+         "segment_reduce(Tensor values, Tensor row_splits, str reduce='sum', bool check=True, "
+         "bool spare=False) -> Tensor",
          &segment_reduce_op);
-  define(library, "_segment_expand(Tensor values, Tensor row_splits, SymInt entries) -> Tensor",
+  define(library,
+         "_segment_expand(Tensor values, Tensor row_splits, SymInt entries, bool spare=False) -> "
+         "Tensor",
          &segment_expand_op);
-  define(library, "_gather(Tensor values, Tensor index) -> Tensor", &gather_op);
-  define(library, "_scatter_sum(Tensor values, Tensor index, SymInt columns) -> Tensor",
+  define(library, "_gather(Tensor values, Tensor index, Tensor? row_splits=None) -> Tensor",
+         &gather_op);
+  define(library,
+         "_scatter_sum(Tensor values, Tensor index, SymInt columns, Tensor? row_splits=None) -> "
+         "Tensor",
          &scatter_sum_op);
 }
 

@@ -188,7 +188,66 @@ def raw_periodic_conv(*x):
     return ops.continuous_conv.default, (*x[:4], torch.tensor(2.0), *x[4:6], *options, x[6])
 
 
+def boxed_sample(size):
+    """Two clouds in boxes of their own, and a list with spare room."""
+    sample = periodic_sample(size)
+    return sample | {
+        "index": torch.nn.functional.pad(sample["index"], (0, size)),
+        "period": 1 + rand(2, 2),
+        "out_row_splits": torch.tensor([0, size // 3, size]),
+    }
+
+
+def boxed_conv(
+    features: Tensor,
+    filters: Tensor,
+    inp_positions: Tensor,
+    out_positions: Tensor,
+    index: Tensor,
+    row_splits: Tensor,
+    period: Tensor,
+    out_row_splits: Tensor,
+):
+    return torch.ops.torch_ops.continuous_conv(
+        features,
+        filters,
+        inp_positions,
+        out_positions,
+        torch.full([], 2.0, device=features.device),
+        index,
+        row_splits,
+        period=period,
+        out_row_splits=out_row_splits,
+        spare=True,
+    )
+
+
+def raw_boxed_conv(*x):
+    op, arguments = raw_periodic_conv(*x[:7])
+    return op, (*arguments, x[7], True)
+
+
+def boxed_reference(*x):
+    index, row_splits, period, out_row_splits = x[4:]
+    by_edge = period[references.rows_of(out_row_splits)][references.rows_of(row_splits)]
+    return references.continuous_conv(*x[:4], 2, index[: len(by_edge)], row_splits, period=by_edge)
+
+
 OPERATORS = [
+    Operator(
+        name="conv_in_boxes_with_spare_room",
+        sample=boxed_sample,
+        call=boxed_conv,
+        reference=boxed_reference,
+        raw=raw_boxed_conv,
+        payload=("features", "filters"),
+        first_order=("inp_positions", "out_positions", "period"),
+        autocasts=True,
+        bad={
+            r"period must have shape \[2, 2\]": lambda x: {"period": x["period"][:1]},
+            r"out_row_splits\[1\] is -1": changed("out_row_splits", 1, -1),
+        },
+    ),
     Operator(
         name="periodic_conv_in_2d",
         sample=periodic_sample,

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 import torch_ops
-from operators.entry import FLOATS, Operator, changed, ops, rand
+from operators.entry import FLOATS, Operator, changed, ops, ragged, rand
 
 
 def clouds_sample(size):
@@ -25,6 +25,31 @@ def knn_search(points: Tensor, queries: Tensor):
 def periodic_search(points: Tensor, queries: Tensor, period: Tensor):
     found = torch_ops.radius_search(points, queries, 0.3, period=period)
     return found.distance, found.index, found.row_splits
+
+
+def search_with_capacity(points: Tensor, queries: Tensor, radius: Tensor):
+    found = torch_ops.radius_search(
+        points, queries, radius, max_neighbors=4, exclude_self=True, capacity=5 * points.size(0)
+    )
+    return found.distance, found.index, found.row_splits
+
+
+def displacement_sample(size):
+    row_splits, count = ragged(size), size + size // 2
+    return {
+        "points": 3 * rand(count, 2),
+        "queries": rand(size, 2),
+        "index": torch.randint(max(1, count), (int(row_splits[-1]),)),
+        "row_splits": row_splits,
+        "period": 1 + rand(2),
+    }
+
+
+def displacement(
+    points: Tensor, queries: Tensor, index: Tensor, row_splits: Tensor, period: Tensor
+):
+    near = torch_ops.neighbors_from_lists(index, row_splits, points.size(0), period)
+    return torch_ops.neighbors.displacement_of(near, points, queries)
 
 
 BAD_CLOUDS = {
@@ -100,6 +125,42 @@ OPERATORS = [
                 "period", 0, float("nan")
             ),
             "radius must be less than half the period, 0.5, got 0.3": changed("period", 1, 0.5),
+        },
+    ),
+    Operator(
+        name="search_with_capacity",
+        sample=lambda size: {
+            "points": rand(size, 3),
+            "queries": rand(size, 3),
+            "radius": 0.4 + rand(size) / 4,
+        },
+        call=search_with_capacity,
+        reference=lambda *x: references.with_capacity(
+            *references.search(*x, k=4, exclude_self=True), 5 * len(x[0])
+        ),
+        raw=lambda *x: (
+            ops.radius_search.default,
+            (*x, "L2", False, None, None, None, 4, False, True, 5 * len(x[0])),
+        ),
+        dtypes=FLOATS[:2],
+        bad={
+            "exclude_self must have as many queries as points": lambda x: {
+                "points": x["points"][1:]
+            }
+        },
+    ),
+    Operator(
+        name="displacement",
+        sample=displacement_sample,
+        call=displacement,
+        reference=lambda points, queries, index, row_splits, period: references.nearest_image(
+            points[index] - queries[references.rows_of(row_splits)], period
+        ),
+        raw=lambda *x: (ops._displacement.default, (*x, None, False)),
+        dtypes=FLOATS[:2],
+        bad={
+            r"queries must have shape \[\d+, 2\]": lambda x: {"queries": x["queries"][1:]},
+            r"period must have shape \[2\]": lambda x: {"period": x["period"].repeat(2)},
         },
     ),
 ]

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from torch_ops._arguments import Period, as_extents, sizes_of, whole, whole_or_none
 from torch_ops.continuous_conv import continuous_conv, continuous_conv_transpose
-from torch_ops.neighbors import Neighbors, invert_neighbors, radius_search
+from torch_ops.neighbors import Neighbors, extents_of, invert_neighbors, is_symmetric
 from torch_ops.nn._state import CheckedLayer
+from torch_ops.search import radius_search
 
 _CHOICES = {
     "coordinate_mapping": ("ball_to_cube_radial", "ball_to_cube_volume_preserving", "identity"),
@@ -30,14 +31,33 @@ def _search_radius(extents: Tensor) -> Tensor:
     return extents.detach().to(torch.promote_types(extents.dtype, torch.float32)) / 2
 
 
-def _is_unchecked(extents: Tensor | float | int) -> bool:
-    """A layer that searches has waited for the GPU anyway, and so checks extents that are there."""
+def _diameters(
+    extents: Tensor | float | int | None, neighbors: Neighbors | None, by_point: bool, like: Tensor
+) -> Tensor:
+    if extents is not None:
+        return as_extents(extents, like)
+    if neighbors is None:
+        raise RuntimeError("extents must be given, or neighbors from a radius search, got neither")
+    return as_extents(extents_of(neighbors, by_point), like)
+
+
+def _checks_extents(
+    extents: Tensor | float | int | None, neighbors: Neighbors | None, capacity: int | None
+) -> bool:
+    """A layer that has waited for the GPU in its search also checks extents that are there."""
+    if extents is None or neighbors is not None or capacity is not None:
+        return False
     return isinstance(extents, Tensor) and extents.is_cuda
 
 
 def _refuse_search_options(
-    inp_row_splits: Tensor | None, out_row_splits: Tensor | None, period: Period
+    inp_row_splits: Tensor | None,
+    out_row_splits: Tensor | None,
+    period: Period,
+    capacity: int | None,
 ) -> None:
+    if capacity is not None:
+        raise RuntimeError("pass the capacity to the search that makes neighbors")
     if period is not None:
         raise RuntimeError("pass the period to the search that makes neighbors, which carries it")
     if inp_row_splits is not None or out_row_splits is not None:
@@ -136,6 +156,7 @@ class _ContinuousConvBase(CheckedLayer):
         points_row_splits: Tensor | None,
         queries_row_splits: Tensor | None,
         period: Period,
+        capacity: int | None,
     ) -> Neighbors:
         dtype = torch.promote_types(torch.promote_types(points.dtype, queries.dtype), torch.float32)
         return radius_search(
@@ -147,6 +168,7 @@ class _ContinuousConvBase(CheckedLayer):
             points_row_splits,
             queries_row_splits,
             period,
+            capacity=capacity,
         )
 
     def _add_bias(self, out: Tensor) -> Tensor:
@@ -177,24 +199,34 @@ class ContinuousConv(_ContinuousConvBase):
         features: Tensor,
         inp_positions: Tensor,
         out_positions: Tensor,
-        extents: Tensor | float | int,
+        extents: Tensor | float | int | None = None,
         neighbors: Neighbors | None = None,
         inp_importance: Tensor | None = None,
         neighbors_importance: Tensor | None = None,
         inp_row_splits: Tensor | None = None,
         out_row_splits: Tensor | None = None,
         period: Period = None,
+        capacity: int | None = None,
     ) -> Tensor:
-        """Without `neighbors` it searches within half the extent, in batches by the row splits."""
-        diameters = as_extents(extents, features)
-        check = neighbors is None and _is_unchecked(extents)
+        """Without `neighbors` it searches within half the extent: see `torch_ops.radius_search`.
+
+        With those of a radius search, `extents` default to twice that radius.
+        """
+        diameters = _diameters(extents, neighbors, False, features)
+        check = _checks_extents(extents, neighbors, capacity)
         if neighbors is None:
             radius = _search_radius(diameters)
             neighbors = self._search(
-                inp_positions, out_positions, radius, inp_row_splits, out_row_splits, period
+                inp_positions,
+                out_positions,
+                radius,
+                inp_row_splits,
+                out_row_splits,
+                period,
+                capacity,
             )
         else:
-            _refuse_search_options(inp_row_splits, out_row_splits, period)
+            _refuse_search_options(inp_row_splits, out_row_splits, period, capacity)
         out = continuous_conv(
             features,
             self.weight,
@@ -223,30 +255,46 @@ class ContinuousConvTranspose(_ContinuousConvBase):
         features: Tensor,
         inp_positions: Tensor,
         out_positions: Tensor,
-        extents: Tensor | float | int,
+        extents: Tensor | float | int | None = None,
         neighbors: Neighbors | None = None,
         out_importance: Tensor | None = None,
         neighbors_importance: Tensor | None = None,
         inp_row_splits: Tensor | None = None,
         out_row_splits: Tensor | None = None,
         period: Period = None,
+        capacity: int | None = None,
     ) -> Tensor:
-        """Without `neighbors` it searches within half the extent, in batches by the row splits."""
-        diameters = as_extents(extents, features)
-        check = neighbors is None and _is_unchecked(extents)
+        """Without `neighbors` it searches within half the extent: see `torch_ops.radius_search`.
+
+        With those of a radius search, `extents` default to twice that radius.
+        """
+        diameters = _diameters(extents, neighbors, True, features)
+        check = _checks_extents(extents, neighbors, capacity)
         if neighbors is None:
             radius = _search_radius(diameters)
             if radius.numel() == 1:
                 neighbors = self._search(
-                    inp_positions, out_positions, radius, inp_row_splits, out_row_splits, period
+                    inp_positions,
+                    out_positions,
+                    radius,
+                    inp_row_splits,
+                    out_row_splits,
+                    period,
+                    capacity,
                 )
             else:
                 by_input = self._search(
-                    out_positions, inp_positions, radius, out_row_splits, inp_row_splits, period
+                    out_positions,
+                    inp_positions,
+                    radius,
+                    out_row_splits,
+                    inp_row_splits,
+                    period,
+                    capacity,
                 )
                 neighbors = invert_neighbors(by_input)[0]
         else:
-            _refuse_search_options(inp_row_splits, out_row_splits, period)
+            _refuse_search_options(inp_row_splits, out_row_splits, period, capacity)
         out = continuous_conv_transpose(
             features,
             self.weight,
@@ -340,22 +388,36 @@ class MomentumConservingConv(_ContinuousConvBase):
         self,
         features: Tensor,
         positions: Tensor,
-        extent: Tensor | float | int,
+        extent: Tensor | float | int | None = None,
         row_splits: Tensor | None = None,
         period: Period = None,
+        neighbors: Neighbors | None = None,
+        capacity: int | None = None,
     ) -> Tensor:
-        """`[N, in_channels]` at `[N, D]` to `[N, out_channels]`, with one extent for all points."""
-        diameter = as_extents(extent, features)
+        """`[N, in_channels]` at `[N, D]` to `[N, out_channels]`, with one extent for all points.
+
+        It can share the `neighbors` of `radius_search(positions, positions, radius)`.
+        """
+        if neighbors is not None and not is_symmetric(neighbors):
+            raise RuntimeError(
+                "neighbors must be known to be symmetric, or momentum is not conserved. Search "
+                "with one tensor as points and queries, one radius, no max_neighbors and no mask"
+            )
+        diameter = _diameters(extent, neighbors, False, features)
+        check = _checks_extents(extent, neighbors, capacity)
         if diameter.numel() != 1:
             raise RuntimeError(
                 f"extent must be one number, got invalid shape {list(diameter.shape)}"
             )
-        radius = _search_radius(diameter)
-        neighbors = self._search(positions, positions, radius, row_splits, row_splits, period)
+        if neighbors is None:
+            radius = _search_radius(diameter)
+            neighbors = self._search(
+                positions, positions, radius, row_splits, row_splits, period, capacity
+            )
+        else:
+            _refuse_search_options(row_splits, row_splits, period, capacity)
         filters = (self.weight - self.weight.flip(list(range(self.weight.dim() - 2)))) / 2
-        of_others = self._convolve(
-            features, filters, positions, diameter, neighbors, _is_unchecked(extent)
-        )
+        of_others = self._convolve(features, filters, positions, diameter, neighbors, check)
         # A point's own features meet the sum of its edges' matrices: a convolution of ones.
         ones = features.new_ones([features.size(0), 1])
         matrices = self._convolve(

@@ -1,29 +1,17 @@
 #include "neighbors/tree.h"
 
-#include <algorithm>
-
 #include "common/cpu/parallel.h"
+#include "neighbors/cpu/sort.h"
 
 namespace torch_ops::neighbors {
 namespace {
 
-// Each thread sorts a run, and the runs are merged in pairs.
 template <class T>
-const Point<T>* sorted_points(const CpuContext& context, const SearchParams& p,
-                              const Clouds& clouds, int64_t* fault) {
-  const int64_t size = clouds.size;
-  auto* points = context.scratch<Point<T>>(size);
-  for_each(context, size, LoadPoints<T>{clouds, points, fault, &p.faults[4], p.period});
-  int64_t run = std::max<int64_t>(1024, ceil_div(size, thread_count()));
-  parallel_ranges(size, run, [&](int64_t begin, int64_t end) {
-    std::sort(points + begin, points + end, ZOrder<T>{});
-  });
-  for (; run < size; run *= 2) {
-    parallel_ranges(size, 2 * run, [&](int64_t begin, int64_t end) {
-      std::inplace_merge(points + begin, points + std::min(begin + run, end), points + end,
-                         ZOrder<T>{});
-    });
-  }
+const Point<T>* sorted_points(const CpuContext& context, const SearchParams& p, Fault which) {
+  const Clouds& clouds = which == kBadPoint ? p.points : p.queries;
+  auto* points = context.scratch<Point<T>>(clouds.size);
+  for_each(context, clouds.size, LoadPoints<T>(p, which, points));
+  sort_clouds(context, clouds, points);
   return points;
 }
 
@@ -32,13 +20,12 @@ const Point<T>* sorted_points(const CpuContext& context, const SearchParams& p,
 Tree build_tree(const CpuContext& context, const SearchParams& p) {
   Tree tree{};
   dispatch<float, double>(p.dtype, [&]<class T>(T) {
-    const Point<T>* points = sorted_points<T>(context, p, p.points, &p.faults[0]);
-    const Point<T>* queries =
-        searches_itself(p) ? points : sorted_points<T>(context, p, p.queries, &p.faults[1]);
+    const Point<T>* points = sorted_points<T>(context, p, kBadPoint);
+    const Point<T>* queries = searches_itself(p) ? points : sorted_points<T>(context, p, kBadQuery);
     const TreeBuilder<T> builder(context, points, p.points.size, queries);
     tree = builder.tree;
     for (int level = 1; level <= tree.levels; ++level) {
-      parallel_ranges(nodes_at(level, p.points.size) * kFan, 256, [&](int64_t begin, int64_t end) {
+      parallel_for(nodes_at(level, p.points.size) * kFan, 256, [&](int64_t begin, int64_t end) {
         for (int64_t child = begin; child < end; ++child) {
           Box<T> box;
           for (int slot = 0; slot < kFan; ++slot)

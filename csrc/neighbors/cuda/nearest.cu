@@ -158,7 +158,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const auto size = static_cast<int>(out.row_splits[probe.row + 1] - first);
   Best best{out.index + first, static_cast<T*>(out.distance) + first, size};
   if (size == 0) return;
-  if (p.faults[0] != kNoFault || p.faults[1] != kNoFault || p.faults[3] != kNoFault) {
+  if (p.faults[kBadPoint] != kNoFault || p.faults[kBadQuery] != kNoFault ||
+      p.faults[kBadPeriod] != kNoFault) {
     for (int64_t at = lane_id(); at < size; at += kWarp) {
       best.index[at] = poison<int32_t>();
       best.distance[at] = poison<T>();

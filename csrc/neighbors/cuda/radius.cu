@@ -9,7 +9,7 @@
 #include <cub/device/device_scan.cuh>
 
 #include "common/cuda/warp.cuh"
-#include "neighbors/probe.h"
+#include "neighbors/row_lengths.h"
 
 namespace torch_ops::neighbors {
 namespace {
@@ -20,7 +20,7 @@ constexpr int kWarps = 4;
 struct alignas(16) Cursor {
   int64_t edge;
   uint32_t room;
-  unsigned slots;  // those of the present leaf that are in the query's cloud
+  unsigned slots;  // those of the present leaf that the query may take
 };
 
 template <class P, bool kLists>
@@ -62,6 +62,11 @@ struct Walk {
     };
     cursor.slots = before(probe.end) & ~before(probe.begin);
     if constexpr (kLists) {
+      if (probe.self != kNoIndex) {
+#pragma unroll 1
+        for (int s = 0; s < kFan; ++s)
+          cursor.slots &= ~(unsigned{leaf.index[s] == probe.self} << s);
+      }
       __syncwarp();
       cursors[lane_id()] = cursor;
       __syncwarp();
@@ -153,9 +158,11 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 template <bool kLists>
 void run(const CudaContext& context, const SearchParams& p, const Tree& tree,
          const SearchResult& out, int64_t* counts) {
-  // Groups are as large as still leaves each multiprocessor 32 warps.
-  const int64_t most =
-      tree.queries_are_sorted ? p.queries.size / (32 * context.chip.multiprocessors) : 1;
+  // Groups are as large as still leaves each multiprocessor 32 warps. Their queries need one
+  // period.
+  const int64_t most = tree.queries_are_sorted && p.period_stride == 0
+                           ? p.queries.size / (32 * context.chip.multiprocessors)
+                           : 1;
   const auto group =
       static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(most, 1, kWarp)));
   dispatch_probe(p, [&]<class P>(std::type_identity<P>) {
@@ -169,6 +176,13 @@ void run(const CudaContext& context, const SearchParams& p, const Tree& tree,
 void count_neighbors(const CudaContext& context, const SearchParams& p, const Tree& tree,
                      int64_t* counts) {
   run<false>(context, p, tree, {}, counts);
+}
+
+void trim_counts(const CudaContext& context, const SearchParams& p, const Tree& tree,
+                 int64_t* counts) {
+  dispatch_probe(p, [&]<class P>(std::type_identity<P>) {
+    for_each(context, p.queries.size, TrimCount<P>{p, tree, counts});
+  });
 }
 
 void sum_counts(const CudaContext& context, int64_t* counts, int64_t rows) {

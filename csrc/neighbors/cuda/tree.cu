@@ -64,10 +64,11 @@ const Point<T>* sort_small(const CudaContext& context, const LoadPoints<T>& load
 }
 
 template <class T>
-const Point<T>* load_points(const CudaContext& context, const SearchParams& p, const Clouds& clouds,
-                            int64_t* fault, bool sort) {
+const Point<T>* load_points(const CudaContext& context, const SearchParams& p, Fault which,
+                            bool sort) {
+  const Clouds& clouds = which == kBadPoint ? p.points : p.queries;
   auto* points = context.scratch<Point<T>>(clouds.size);
-  const LoadPoints<T> load{clouds, points, fault, &p.faults[4], p.period};
+  const LoadPoints<T> load(p, which, points);
   if (sort && clouds.size <= kWarp * kRun) return sort_small(context, load);
   for_each(context, clouds.size, load);
   if (sort) {
@@ -99,10 +100,10 @@ Tree build_tree(const CudaContext& context, const SearchParams& p) {
   constexpr int kWarps = 8;
   Tree tree{};
   dispatch<float, double>(p.dtype, [&]<class T>(T) {
-    const Point<T>* points = load_points<T>(context, p, p.points, &p.faults[0], true);
+    const Point<T>* points = load_points<T>(context, p, kBadPoint, true);
     const bool sorted = searches_itself(p) || p.queries.size >= kSortQueriesFrom;
     const Point<T>* queries =
-        searches_itself(p) ? points : load_points<T>(context, p, p.queries, &p.faults[1], sorted);
+        searches_itself(p) ? points : load_points<T>(context, p, kBadQuery, sorted);
     const TreeBuilder<T> builder(context, points, p.points.size, queries);
     tree = builder.tree;
     tree.queries_are_sorted = sorted;

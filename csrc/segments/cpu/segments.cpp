@@ -77,7 +77,7 @@ void gather(const CpuContext& /*context*/, const GatherParams& p) {
             source < 0 ? poison<T>() : static_cast<const T*>(p.values)[source * p.channels + c];
       }
     };
-    parallel_for(p.lists.entries, ceil_div(1 << 15, p.channels), [&](int64_t begin, int64_t end) {
+    parallel_for(p.lists.used(), ceil_div(1 << 15, p.channels), [&](int64_t begin, int64_t end) {
       if (p.lists.index.data == nullptr) return p.lists.walk(begin, end, copy);
       for (int64_t k = begin; k < end; ++k) copy(p.lists.column(k), k);
     });
@@ -88,17 +88,16 @@ void gather(const CpuContext& /*context*/, const GatherParams& p) {
 // keeps the order within a column with no counters per thread.
 void invert(const CpuContext& context, const InvertParams& p) {
   const Lists& lists = p.lists;
-  const int64_t last = lists.columns - 1;
   const int64_t grain =
       lists.entries < 1 << 16 ? lists.columns : ceil_div(lists.columns, thread_count());
   const auto each_edge = [&](const auto& body) {
     parallel_for(lists.columns, grain, [&](int64_t begin, int64_t end) {
       const auto visit = [&](int64_t i, int64_t k) {
         const bool valid = i >= 0 && lists.column(k) >= 0;
-        const int64_t j = valid ? lists.index[k] : last;
-        if (begin <= j && j < end) body(j, valid ? i : -1, valid ? k : -1);
+        const int64_t j = p.key(k, valid ? lists.index[k] : -1);
+        if (begin <= j && j < end) body(j, valid ? i : -1, k);
       };
-      if (p.rows != nullptr) return lists.walk(0, lists.entries, visit);
+      if (p.rows != nullptr) return lists.walk(0, lists.used(), visit);
       for (int64_t k = 0; k < lists.entries; ++k) visit(0, k);
     });
   };
@@ -109,10 +108,9 @@ void invert(const CpuContext& context, const InvertParams& p) {
 
   auto* next = context.scratch<int64_t>(lists.columns);
   std::copy_n(p.row_splits, lists.columns, next);
-  each_edge([&](int64_t j, int64_t i, int64_t k) {
-    if (p.rows != nullptr) p.rows[next[j]] = static_cast<int32_t>(i);
-    p.edges[next[j]++] = k;
-  });
+  each_edge([&](int64_t j, int64_t i, int64_t k) { p.store(next[j]++, i, k); });
+  for (int64_t k = lists.used(); k < lists.entries; ++k) p.store(k, -1, k);
+  for (int64_t j = 0; j <= lists.columns; ++j) p.row_splits[j] = p.split(p.row_splits[j]);
 }
 
 void refresh_inverse(const CpuContext& context, const InvertParams& p, Fingerprints fingerprints) {
@@ -121,6 +119,10 @@ void refresh_inverse(const CpuContext& context, const InvertParams& p, Fingerpri
       fingerprint_of(lists.index, lists.entries, 0) +
       fingerprint_of(lists.splits, p.rows != nullptr ? lists.rows + 1 : 0, kSplitsSalt);
   if (fingerprints.update(0, sum)) invert(context, p);
+}
+
+void clear_spare_room(const CpuContext& /*context*/, const SpareParams& p) {
+  dispatch_numbers(p.dtype, [&]<class T>(T) { ClearSpareRoom<T>{p, 1}(0); });
 }
 
 void find_faults(const CpuContext& context, const CheckParams& p) {

@@ -34,24 +34,20 @@ struct EdgesByColumn {
            fingerprint_words(lists.splits.data, splits << lists.splits.wide, kSplitsSalt);
   }
 
-  __device__ uint32_t key(uint32_t edge) const {
-    const int64_t j = p.lists.column(edge);
-    return j >= 0 ? j : p.lists.columns - 1;
-  }
+  __device__ uint32_t key(uint32_t edge) const { return p.key(edge, p.lists.column(edge)); }
 
   __device__ void finish(const uint32_t* sorted) const {
     const int64_t threads = int64_t{gridDim.x} * blockDim.x;
     for (int64_t j = global_thread_id(); j <= p.lists.columns; j += threads)
       p.row_splits[j] =
-          first_of_column(j, p.lists.entries, [&](int64_t k) { return key(sorted[k]); });
+          p.split(first_of_column(j, p.lists.entries, [&](int64_t k) { return key(sorted[k]); }));
     cg::this_grid().sync();  // the rows take the place of `sorted`
     for (int64_t k = global_thread_id(); k < p.lists.entries; k += threads) {
       const int64_t edge = sorted[k];
       const int64_t i = p.lists.column(edge) < 0 ? -1
                         : p.rows != nullptr      ? p.lists.row_of(edge)
                                                  : 0;
-      if (p.rows != nullptr) p.rows[k] = static_cast<int32_t>(i);
-      p.edges[k] = i < 0 ? -1 : edge;
+      p.store(k, i, edge);
     }
   }
 };
@@ -86,7 +82,7 @@ void invert(const CudaContext& context, const InvertParams& p) {
              const int64_t i = p.rows != nullptr ? p.lists.row_of(k) : 0;
              const int64_t j = p.lists.column(k);
              const bool valid = i >= 0 && j >= 0;
-             columns[k] = valid ? j : p.lists.columns - 1;
+             columns[k] = p.key(k, valid ? j : -1);
              edges[k] = !valid ? kInvalid
                         : p.rows == nullptr
                             ? k
@@ -100,7 +96,8 @@ void invert(const CudaContext& context, const InvertParams& p) {
   });
 
   for_each(context, p.lists.columns + 1, [p, columns = columns.Current()] __device__(int64_t j) {
-    p.row_splits[j] = first_of_column(j, p.lists.entries, [&](int64_t k) { return columns[k]; });
+    p.row_splits[j] =
+        p.split(first_of_column(j, p.lists.entries, [&](int64_t k) { return columns[k]; }));
   });
 
   for_each(context, count, [p, edges = edges.Current()] __device__(int64_t k) {
@@ -110,9 +107,8 @@ void invert(const CudaContext& context, const InvertParams& p) {
       return;
     }
     const int64_t i = edge == kInvalid ? -1 : static_cast<int64_t>(edge >> kPlaceBits);
-    p.rows[k] = static_cast<int32_t>(i);
     const auto place = static_cast<int64_t>(edge & ((uint64_t{1} << kPlaceBits) - 1));
-    p.edges[k] = i < 0 ? -1 : p.lists.splits[i] + place;
+    p.store(k, i, i < 0 ? -1 : p.lists.splits[i] + place);
   });
 }
 

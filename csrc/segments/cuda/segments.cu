@@ -147,6 +147,13 @@ void gather(const CudaContext& context, const GatherParams& p) {
   dispatch_numbers(p.dtype, [&]<class T>(T) { gather_as<T>(context, p); });
 }
 
+void clear_spare_room(const CudaContext& context, const SpareParams& p) {
+  const int64_t lanes =
+      lesser<int64_t>(p.rows.entries * p.channels, 4 * kThreads * context.chip.multiprocessors);
+  dispatch_numbers(p.dtype,
+                   [&]<class T>(T) { for_each(context, lanes, ClearSpareRoom<T>{p, lanes}); });
+}
+
 void find_faults(const CudaContext& context, const CheckParams& p) {
   const FindFaults check{p};
   for_each(context, check.positions(), check);

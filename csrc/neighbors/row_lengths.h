@@ -1,0 +1,31 @@
+// From what count_neighbors found to a row's length, on either device.
+#pragma once
+
+#include "neighbors/probe.h"
+
+namespace torch_ops::neighbors {
+
+// Takes the n-th query in the tree's order.
+template <class P>
+struct TrimCount {
+  SearchParams p;
+  Tree tree;
+  int64_t* counts;
+
+  TORCH_OPS_HD void operator()(int64_t n) const {
+    const P probe(p, tree, n);
+    const int64_t own = p.exclude_self && has_counted_itself(probe) ? 1 : 0;
+    counts[probe.row] = lesser(counts[probe.row] - own, p.k);
+  }
+
+  // A cloud covers the same positions before and after the sort.
+  TORCH_OPS_HD bool has_counted_itself(const P& probe) const {
+    const auto row = static_cast<uint32_t>(probe.row);
+    if (row < probe.begin || row >= probe.end) return false;
+    const auto point = LoadPoints<typename P::Scalar>(p, kBadPoint, nullptr).read(row);
+    if (probe.ignore && probe.is_at(point.at[0], point.at[1], point.at[2])) return false;
+    return !p.has_radius || probe.distance(point.at[0], point.at[1], point.at[2]) <= probe.limit;
+  }
+};
+
+}  // namespace torch_ops::neighbors
