@@ -42,20 +42,20 @@ class Replay:
         if not inputs[0].is_cuda:
             return
         self.inputs = [tensor.clone() for tensor in inputs]
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            self.step(
-                *self.inputs, self.capacities
-            )  # libraries set themselves up outside a capture
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph, stream=stream):
-            self.outputs = self.step(*self.inputs, self.capacities)
+        with torch.cuda.device(inputs[0].device):
+            stream = torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):  # libraries set themselves up outside a capture
+                self.step(*self.inputs, self.capacities)
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph, stream=stream):
+                self.outputs = self.step(*self.inputs, self.capacities)
 
     def _run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.graph is None:
             return self.step(*inputs, self.capacities)
         for own, given in zip(self.inputs, inputs, strict=True):
             own.copy_(given)
-        self.graph.replay()
+        with torch.cuda.device(inputs[0].device):
+            self.graph.replay()
         return [tensor.clone() for tensor in self.outputs]

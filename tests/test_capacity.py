@@ -88,6 +88,20 @@ def test_convolutions_pass_over_spare_room(convolution, options, sizes, device):
     assert_matches(padded, torch.nn.functional.pad(by_edge, (0, 700)))
 
 
+def test_spare_room_gives_the_period_no_gradient(device):
+    """The root's slope is infinite there."""
+    points, period = clouds(device)[0], torch.ones(3, device=device).double().requires_grad_()
+
+    def gradient(capacity):
+        near = radius_search(
+            points, points, RADIUS, period=period, exclude_self=True, capacity=capacity
+        )
+        lengths = near.displacement(points, points).square().sum(1).sqrt() + near.distance.sqrt()
+        return torch.autograd.grad(segment_reduce(lengths, near).sum(), period)[0]
+
+    assert_matches(gradient(9000), gradient(None))
+
+
 def short_capacities(exact):
     """Ending inside a row, between two rows, and with no room at all."""
     return [len(exact.index) - 1, int(exact.row_splits[30]), int(exact.row_splits[30]) + 1, 1, 0]
@@ -116,6 +130,12 @@ def test_an_overflow_reaches_all_that_is_made_from_the_list(device):
         made = [near, near.cut(2), near.masked(near.index % 2 == 0), invert_neighbors(near)[0]]
         sums = [segment_reduce(x.index.double() + 1, x, "max") for x in made]
         sums.append(segment_reduce(near.displacement(points, queries), near))
+        values = near.index.double().requires_grad_()
+        by_value = torch.autograd.grad(segment_reduce(values, near, "max")[:9].sum(), values)[0]
+        sums.append(segment_reduce(by_value, near))
+        sums.append(
+            torch.func.jvp(lambda x: segment_reduce(x, near, "min"), (values,), (values,))[1]
+        )
         return made, [*sums, *torch.autograd.grad(near.distance.sum(), (points, queries))]
 
     exact = radius_search(points, queries, RADIUS)
@@ -149,7 +169,7 @@ def test_layers_take_a_capacity(channels, dtype, device):
         )
         for ours, theirs, spoilt in zip(roomy, exact, short, strict=True):
             assert_matches(ours, theirs)
-            assert spoilt.isnan().any()
+            assert_right_or_nan(spoilt, theirs)
     with pytest.raises(RuntimeError, match="pass the capacity to the search"):
         layer(features, points, neighbors=radius_search(points, points, 0.1), capacity=9)
 

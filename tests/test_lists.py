@@ -82,6 +82,8 @@ def test_segment_reduce_takes_a_list(reduce, capacity, device):
     assert_matches(*(torch.autograd.grad(x.square().sum(), values)[0] for x in (ours, theirs)))
     with pytest.raises(RuntimeError, match="a row for each of the list's"):
         segment_reduce(values[1:], near)
+    with pytest.raises(RuntimeError, match="a tensor or a Neighbors, got a list"):
+        segment_reduce(values, [0, len(values)])
 
 
 class Layers(torch.nn.Module):

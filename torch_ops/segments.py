@@ -23,6 +23,10 @@ def segment_reduce(
     """
     if isinstance(row_splits, Tensor):
         return torch.ops.torch_ops.segment_reduce(values, row_splits, reduce, check)
+    if not torch.jit.is_scripting() and not isinstance(row_splits, Neighbors):
+        raise RuntimeError(
+            f"row_splits must be a tensor or a Neighbors, got a {type(row_splits).__name__}"
+        )
     size, spare = row_splits.index.size(0), has_spare_room(row_splits)
     if values.dim() > 0 and values.size(0) != size:
         raise RuntimeError(

@@ -174,6 +174,9 @@ Tensors convolve_op(const Convolution& c) {
     const NoAutocast no_autocast;
     check_data(c);
     run_convolution(c, options, results);
+    // The GPU spoils only part of a broken row's patch: enough for that row, but not for all cells.
+    if (c.spare && wanted[kFilters])
+      results[kFilters].masked_fill_(c.edges().is_incomplete(), poison<double>());
   }
   return defined_ones(results);
 }

@@ -17,7 +17,7 @@ ThreeTensors search_in_float64(const Search& s);
 // Replaces the sorted rows that hold such a distance.
 ThreeTensors with_true_nearest(const Search& s, const ThreeTensors& found);
 
-// For a graph, which cannot search again.
+// For a search that does not wait, and so cannot be repeated.
 void poison_overflow(const Tensor& distance, const Tensor& index);
 
 }  // namespace torch_ops::neighbors

@@ -7,6 +7,7 @@
 
 #include "neighbors/ops.h"
 #include "neighbors/range.h"
+#include "neighbors/space.h"
 #include "segments/kernels.h"
 #include "segments/ops.h"
 
@@ -31,14 +32,8 @@ Clouds clouds_of(const char* name, const Tensor& positions, const OptionalTensor
 
 void raise_faults(const Search& s, const Status& status) {
   const auto& faults = status.faults;
-  const auto check_finite = [](const char* name, const Tensor& positions, int64_t row) {
-    if (row == kNoFault) return;
-    const auto at = [&](int axis) { return positions[row][axis].item<double>(); };
-    TORCH_CHECK(false, name, " must be finite, but ", name, "[", row, "] is (", at(0), ", ", at(1),
-                ", ", at(2), ")");
-  };
-  check_finite("points", s.points, faults[kBadPoint]);
-  check_finite("queries", s.queries, faults[kBadQuery]);
+  refuse_position("points", s.points, faults[kBadPoint]);
+  refuse_position("queries", s.queries, faults[kBadQuery]);
   const Tensor period = s.period.value_or(Tensor());
   const int64_t axis = faults[kBadPeriod];
   TORCH_CHECK(axis == kNoFault, "period must be positive, or 0 for an open axis, but period[",
@@ -186,9 +181,8 @@ ThreeTensors run_search(const Search& s, Metric metric) {
   if (s.capacity) {
     segments::clear_spare_room(index, row_splits);
     segments::clear_spare_room(distance, row_splits);
-  } else if (!waits) {
-    poison_overflow(distance, index);
   }
+  if (!waits && s.is_sorted()) poison_overflow(distance, index);
   const ThreeTensors found{distance, index, row_splits};
   return is_extreme && s.is_sorted() ? with_true_nearest(s, found) : found;
 }

@@ -13,6 +13,12 @@ int check_dimensions(Arg positions, const char* count) {
               count, ", 1], got invalid shape ", positions.tensor.sym_sizes());
 }
 
+void refuse_position(const char* name, const Tensor& positions, int64_t row) {
+  const auto at = [&](int axis) { return positions[row][axis].item<double>(); };
+  TORCH_CHECK(row == kNoFault, name, " must be finite, but ", name, "[", row, "] is (", at(0), ", ",
+              at(1), ", ", at(2), ")");
+}
+
 Tensor with_three_axes(const Tensor& tensor, double value) {
   if (tensor.sym_size(-1) == 3) return tensor;
   return at::constant_pad_nd_symint(tensor, {0, 3 - tensor.sym_size(-1)}, value);
@@ -50,7 +56,10 @@ Boxes::Boxes(const segments::Edges& edges, Tensor period, const OptionalTensor& 
 }
 
 Tensor Boxes::by_edge(const Tensor& values) const {
-  return period_.dim() == 2 ? rows_.of_rows(values) : values;
+  if (period_.dim() == 2) return rows_.of_rows(values);
+  // Broadcasting would add the spare room's gradients to the period's.
+  return rows_.spare ? rows_.of_rows(values.expand_symint({rows_.row_splits.sym_size(0) - 1, -1}))
+                     : values;
 }
 
 Tensor Boxes::sum(const Tensor& values) const {

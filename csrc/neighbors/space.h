@@ -10,6 +10,9 @@ namespace torch_ops::neighbors {
 // The number of columns of `positions`, which has to be 1, 2 or 3.
 int check_dimensions(Arg positions, const char* count);
 
+// Raises for the position [row] of [N, 3] that is not finite, unless `row` is kNoFault.
+void refuse_position(const char* name, const Tensor& positions, int64_t row);
+
 // Pads the last axis to 3.
 Tensor with_three_axes(const Tensor& tensor, double value = 0);
 

@@ -28,13 +28,19 @@ Edges columns_of(const Call& call) {
 // torch.amax.
 struct Extremes {
   Tensor mask;
-  Tensor count;  // by row, at least 1
+  Tensor count;    // by row, at least 1
+  Tensor is_lost;  // with spare room: whether the list lacks edges, which leaves the mask empty
 
   Extremes(const Call& reduction, const Tensor& result) {
     const Tensor values = reduction.tensor("values").detach();
     const Edges rows = rows_of(reduction, values.sym_size(0));
     mask = values.eq(rows.of_rows(result.detach())).logical_or(values.isnan());
     count = rows.sum_by_row(mask.to(at::kInt)).clamp_min(1);
+    if (rows.spare) is_lost = rows.is_incomplete();
+  }
+
+  Tensor unless_lost(const Tensor& derivative) const {
+    return is_lost.defined() ? derivative.masked_fill(is_lost, poison<double>()) : derivative;
   }
 };
 
@@ -47,7 +53,8 @@ void reduce_backward(Backward& b) {
   };
   if (picks(b)) {
     const Extremes extremes(b, b.results[0]);
-    return b.add("values", at::where(extremes.mask, expand(to_float32(grad) / extremes.count), 0));
+    return b.add("values", extremes.unless_lost(at::where(
+                               extremes.mask, expand(to_float32(grad) / extremes.count), 0)));
   }
   if (b["reduce"].toStringView() == "sum") return b.add("values", expand(grad));
   Tensor sizes = at::diff(row_splits).clamp_min(1);
@@ -59,7 +66,7 @@ void reduce_forward(Forward& f) {
   if (!picks(f)) return f.add(f.with("values", f.tangent("values")).with("check", false).run_one());
   const Extremes extremes(f, f.results[0]);
   const Tensor picked = at::where(extremes.mask, to_float32(f.tangent("values")), 0);
-  f.add(rows_of(f, picked.sym_size(0)).sum_by_row(picked) / extremes.count);
+  f.add(extremes.unless_lost(rows_of(f, picked.sym_size(0)).sum_by_row(picked) / extremes.count));
 }
 
 void expand_backward(Backward& b) {

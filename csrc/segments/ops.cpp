@@ -148,6 +148,11 @@ Tensor scatter_sum_op(const Tensor& values, const Tensor& index, c10::SymInt col
   return out;
 }
 
+Tensor reduce_by_row(const Edges& edges, const Tensor& values, std::string_view reduce) {
+  static const auto op = find_op<decltype(segment_reduce_op)>("torch_ops::segment_reduce");
+  return op.call(values, edges.row_splits, reduce, false, edges.spare);
+}
+
 }  // namespace
 
 void clear_spare_room(const Tensor& values, const Tensor& row_splits) {
@@ -167,8 +172,11 @@ void check_lists_data(const Tensor& index, const Tensor& row_splits, int64_t col
 }
 
 Tensor Edges::sum_by_row(const Tensor& values) const {
-  static const auto op = find_op<decltype(segment_reduce_op)>("torch_ops::segment_reduce");
-  return op.call(values, row_splits, "sum", false, spare);
+  return reduce_by_row(*this, values, "sum");
+}
+
+Tensor Edges::mean_by_row(const Tensor& values) const {
+  return reduce_by_row(*this, values, "mean");
 }
 
 Tensor Edges::of_rows(const Tensor& values) const {

@@ -20,6 +20,7 @@ struct Edges {
 
   Tensor sum_by_row(const Tensor& values) const;
   Tensor of_rows(const Tensor& values) const;  // its adjoint
+  Tensor mean_by_row(const Tensor& values) const;
 
   Tensor sum_by_column(const Tensor& values, c10::SymInt columns) const;
   Tensor of_columns(const Tensor& values) const;  // its adjoint: values[index]
@@ -29,6 +30,9 @@ struct Edges {
 
   // A vector of values, with zeros in the spare room.
   Tensor cleared(const Tensor& values) const;
+
+  // For a list with spare room, a flag on the device: whether it lacks edges.
+  Tensor is_incomplete() const { return row_splits[-1].lt(0).logical_or(row_splits[-1].gt(size)); }
 };
 
 inline Edges edges_of(const Tensor& index, const Tensor& row_splits, bool spare = false) {

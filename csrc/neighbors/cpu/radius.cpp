@@ -9,40 +9,46 @@ namespace {
 
 constexpr size_t kMostLeaves = 256;  // on a shortlist
 
-// Calls visit(n) for the leaves within the radius. If `whole` is given, boxes that lie wholly
-// within it are counted there instead.
+// Calls visit(n) for the leaves within the radius. If there is a `count`, boxes that lie wholly
+// within it are added to that instead, and the walk ends once it is above `most`.
 template <class P, class Visit>
-void walk_within(const P& probe, const Tree& tree, int64_t* whole, const Visit& visit) {
+void walk_within(const P& probe, const Tree& tree, int64_t* count, int64_t most,
+                 const Visit& visit) {
   using T = typename P::Scalar;
   if (probe.begin == probe.end || !(probe.limit >= 0)) return;
   const auto open = [&](int level, uint32_t n) {
     const Node<T>& node = node_of<T>(tree, level, n);
     uint32_t slots = slots_where([&](int s) { return probe.nearest(node, s) <= probe.limit; }) &
                      eligible(probe, node, level, n);
-    for (uint32_t rest = whole != nullptr && level > 1 ? slots : 0; rest != 0;) {
+    for (uint32_t rest = count != nullptr && level > 1 ? slots : 0; rest != 0;) {
       const int s = take_lowest(rest);
       if (!probe.swallows(node, s)) continue;
-      *whole += probe.members(level, n * kFan + s);
+      *count += probe.members(level, n * kFan + s);
       slots &= ~(1U << s);
     }
     return slots;
   };
-  walk(tree, open, visit);
+  const auto pick = [&](int /*level*/, uint32_t& slots) {
+    return count != nullptr && *count > most ? -1 : take_lowest(slots);
+  };
+  walk(tree, open, pick, visit);
 }
 
-// Calls body(probe, within) for each query. within(whole, found) then calls found(leaf, slots,
+// Calls body(probe, within) for each query. within(count, found) then calls found(leaf, slots,
 // distances) for its points.
 template <class Body>
 void for_each_query(const SearchParams& p, const Tree& tree, const Body& body) {
   for_each_run(p, [&]<class P>(std::type_identity<P>, int64_t begin, int64_t end) {
     using T = typename P::Scalar;
+    const int64_t most = p.has_radius ? p.k : p.points.size;
     Shortlist<P> shortlist(p, tree);
     const auto request = [&](Row group) {
       return typename Shortlist<P>::Request{shortlist.limit_of(group), kMostLeaves};
     };
     shortlist.run(begin, end, request, [&](const P& probe, bool is_listed) {
-      body(probe, [&](int64_t* whole, const auto& found) {
+      body(probe, [&](int64_t* count, const auto& found) {
         const auto visit = [&](uint32_t n) {
+          if (count != nullptr && *count > most) return;
           const Leaf<T>& leaf = leaf_of<T>(tree, n);
           alignas(64) T distances[kFan];
           const uint32_t slots = slots_where([&](int s) {
@@ -52,7 +58,7 @@ void for_each_query(const SearchParams& p, const Tree& tree, const Body& body) {
           found(leaf, slots & eligible(probe, leaf, 0, n), distances);
         };
         is_listed ? shortlist.for_each_leaf(probe, probe.limit, visit)
-                  : walk_within(probe, tree, whole, visit);
+                  : walk_within(probe, tree, count, most, visit);
       });
     });
   });

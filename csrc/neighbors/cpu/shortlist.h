@@ -76,13 +76,15 @@ class Shortlist {
     leaves_.clear();
     bool fits = true;
     const auto open = [&](int level, uint32_t n) {
-      if (!fits) return 0U;
       const Node<T>& node = node_of<T>(tree_, level, n);
       return slots_in_cloud(probe, level, n) & slots_where([&](int s) {
                return probe.nearest(node, s, box.low, box.high) <= request.reach;
              });
     };
-    walk(tree_, open, [&](uint32_t n) {
+    const auto pick = [&](int /*level*/, uint32_t& slots) {
+      return fits ? take_lowest(slots) : -1;
+    };
+    walk(tree_, open, pick, [&](uint32_t n) {
       const size_t size = leaves_.size();
       fits = size < request.most;
       if (!fits) return;

@@ -72,10 +72,4 @@ void walk(const Tree& tree, const Open& open, const Pick& pick, const Visit& vis
   }
 }
 
-// The same, in the tree's order.
-template <class Open, class Visit>
-void walk(const Tree& tree, const Open& open, const Visit& visit) {
-  walk(tree, open, [](int /*level*/, uint32_t& slots) { return take_lowest(slots); }, visit);
-}
-
 }  // namespace torch_ops::neighbors
