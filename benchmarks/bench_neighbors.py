@@ -1,4 +1,4 @@
-"""Searches of a cloud against itself, building included."""
+"""Searches of a cloud against itself, building included, and sampling."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -43,6 +43,15 @@ def real_clouds(bench: Bench) -> Iterator[Row]:
             f"16 nearest, {path.stem}",
             bench.time(partial(torch_ops.knn_search, points, points, 16)),
         )
+
+
+@table("cuda", "cpu")
+def coarser_clouds(bench: Bench) -> Iterator[Row]:
+    for side, count in ((20, 2000), (50, 4096), (50, 31_250), (100, 4096)):
+        sample = partial(torch_ops.farthest_point_sample, fluid_block(side).to(bench.device), count)
+        yield Row(f"farthest {count:,} of {side**3:,}", bench.time(sample))
+    voxels = partial(torch_ops.voxel_downsample, fluid_block(100).to(bench.device), 0.1)
+    yield Row("voxels of 1,000,000 points", bench.time(voxels))
 
 
 @table("cpu")

@@ -287,3 +287,49 @@ def hamming(a, b, length=None):
 def hamming_topk(queries, database, k):
     distances, indices = hamming(queries, database).sort(stable=True)
     return distances[..., :k], indices[..., :k]
+
+
+def farthest_points(points, counts, row_splits, starts):
+    """The quadratic loop, in the positions' own type."""
+    picked = []
+    for first, cloud, count, start in zip(
+        row_splits.tolist(),
+        points.detach().split(row_splits.diff().tolist()),
+        counts,
+        starts,
+        strict=False,
+    ):
+        cloud, own = cloud.numpy(), []
+        distance = np.full(len(cloud), np.inf, cloud.dtype)
+        for _ in range(min(count, len(cloud))):
+            own.append(distance.argmax() if own else start)
+            distance = np.minimum(distance, norm(cloud - cloud[own[-1]], "L2"))
+            distance[own[-1]] = -1
+        picked.append(first + torch.tensor(own, dtype=torch.int64))
+    return torch.cat([row_splits[:0].long(), *picked]), splits_of([len(own) for own in picked])
+
+
+def voxels(points, voxel_size, row_splits):
+    """Centroids, their row splits and the members' lists, in the order of the first members."""
+    members = {}
+    cells = (points.detach().double() / voxel_size).floor().tolist()
+    for i, (cloud, cell) in enumerate(zip(rows_of(row_splits).tolist(), cells, strict=True)):
+        members.setdefault((cloud, *cell), []).append(i)
+    index = torch.tensor([i for row in members.values() for i in row], dtype=torch.int64)
+    splits = splits_of([len(row) for row in members.values()])
+    sizes = [sum(key[0] == cloud for key in members) for cloud in range(len(row_splits) - 1)]
+    return segment_reduce(points.double()[index], splits, "mean"), splits_of(sizes), index, splits
+
+
+def voxels_by_first_member(centroids, row_splits, index, splits):
+    order = index[splits[:-1]].argsort()
+    edges = index[splits[:-1]][rows_of(splits)].argsort(stable=True)
+    lengths = splits.diff()[order]
+    return centroids[order], row_splits, index[edges], torch.cat([splits[:1], lengths.cumsum(0)])
+
+
+def knn_interpolate(features, points, queries, k):
+    distance, index, row_splits = search(points, queries, k=k)
+    weights = (1 / distance).unsqueeze(1)
+    sums = segment_reduce(weights * features[index], row_splits)
+    return sums / segment_reduce(weights, row_splits)

@@ -21,7 +21,7 @@ from results import COPY, Results, Row
 
 # These describe the library or an object, and compute nothing.
 NO_WORK = {
-    *("include_path", "kernel_choices", "library_path", "nn", "Neighbors"),
+    *("include_path", "kernel_choices", "library_path", "nn", "pyg", "Neighbors"),
     *(f"CsrMatrix.{name}" for name in ("shape", "size", "nnz", "dtype", "device")),
     *(
         f"Neighbors.{name}"
@@ -34,6 +34,7 @@ def test_wide_covers_every_public_name():
     names = set(torch_ops.__all__)
     for prefix, module in (
         ("nn", torch_ops.nn),
+        ("pyg", torch_ops.pyg),
         ("open3d.ops", ml3d.ops),
         ("open3d.layers", ml3d.layers),
     ):

@@ -11,10 +11,11 @@ import sauvola
 import torch
 
 
-def test_demo_learns(device):
-    network, _ = demo.train(120, device)
-    points, labels = demo.scene(3, 2)
-    assert (network(points.to(device)).argmax(1).cpu() == labels).float().mean() > 0.8
+@pytest.mark.parametrize(("growth", "least", "most"), [(2, 0.85, 1), (1, 0.3, 0.8)])
+def test_the_demos_u_net_learns_what_the_flat_network_cannot(growth, least, most, device):
+    network, _ = demo.train(400, device, growth)
+    points, labels = demo.scene(4, 3)
+    assert least < (network(points.to(device)).argmax(1).cpu() == labels).float().mean() <= most
 
 
 def test_the_conserving_network_learns_the_forces(device):

@@ -187,11 +187,13 @@ def test_knn_drops_the_query_after_choosing(device):
 
 
 @pytest.mark.parametrize(
-    ("module", "name"), [(ml3d.ops, "voxelize"), (ml3d.layers, "VoxelPooling"), (ml3d, "models")]
+    ("module", "name"), [(ml3d.ops, "nms"), (ml3d.layers, "Other"), (ml3d, "models")]
 )
 def test_other_names_raise(module, name):
     with pytest.raises(AttributeError, match=f"does not implement {name}"):
         getattr(module, name)
+    with pytest.raises(ImportError, match=f"does not implement {name}"):
+        exec(f"from {module.__name__} import {name}")
 
 
 # Layers

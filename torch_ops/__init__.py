@@ -2,7 +2,7 @@
 
 from torch_ops._library import include_path, library_path  # isort: skip (the others need it)
 
-from torch_ops import _batching, nn  # noqa: F401 (it registers rules)
+from torch_ops import _batching, nn, pyg  # noqa: F401 (it registers rules)
 from torch_ops.choices import kernel_choices
 from torch_ops.continuous_conv import continuous_conv, continuous_conv_transpose
 from torch_ops.csr_spmv import CsrMatrix, csr_spmv
@@ -24,6 +24,7 @@ from torch_ops.quantized import (
     unpack_bits,
     unpack_int4,
 )
+from torch_ops.sampling import farthest_point_sample, knn_interpolate, voxel_downsample
 from torch_ops.search import knn_search, radius_search
 from torch_ops.segments import segment_reduce
 
@@ -39,17 +40,20 @@ __all__ = [
     "continuous_conv_transpose",
     "csr_spmv",
     "dequantize",
+    "farthest_point_sample",
     "hamming_topk",
     "include_path",
     "integral_image",
     "invert_neighbors",
     "kernel_choices",
+    "knn_interpolate",
     "knn_search",
     "library_path",
     "neighbors_from_lists",
     "nn",
     "pack_bits",
     "pack_int4",
+    "pyg",
     "quantize",
     "quantized_inner_product",
     "radius_search",
@@ -57,4 +61,5 @@ __all__ = [
     "segment_reduce",
     "unpack_bits",
     "unpack_int4",
+    "voxel_downsample",
 ]

@@ -176,6 +176,7 @@ _RULES: dict[str, Callable[[Batched], Results] | None] = {
     **dict.fromkeys(("segment_reduce", "_segment_expand", "_gather", "_scatter_sum"), _last_axis),
     "_search": _more_queries,
     **dict.fromkeys(("neighbors_from_lists", "invert_neighbors", "_row_splits")),
+    **dict.fromkeys(("_farthest_points", "_voxels")),
     "_convolve": _convolve,
     **dict.fromkeys(("_convolve_edge_gradients", "_edge_windows"), _more_points),
     **dict.fromkeys(("integral_image", "_window_sum"), partial(_leading_axis, 2)),

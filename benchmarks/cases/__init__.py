@@ -1,6 +1,14 @@
 """The wide benchmark's cases. Importing a family registers its own."""
 
-from cases import continuous_conv, csr_spmv, integral_image, neighbors, quantized, segments
+from cases import (
+    continuous_conv,
+    csr_spmv,
+    integral_image,
+    neighbors,
+    quantized,
+    sampling,
+    segments,
+)
 from cases.draw import CASES, Case, Draw
 
 __all__ = [
@@ -12,5 +20,6 @@ __all__ = [
     "integral_image",
     "neighbors",
     "quantized",
+    "sampling",
     "segments",
 ]

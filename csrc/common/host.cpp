@@ -68,7 +68,8 @@ Chip Launcher::chip() const {
 }
 
 void* Launcher::allocate(int64_t bytes) {
-  return scratch_.emplace_back(at::empty({bytes}, at::dtype(at::kByte).device(device_))).data_ptr();
+  return scratch_.emplace_back(new_output({bytes}, at::dtype(at::kByte).device(device_)))
+      .data_ptr();
 }
 
 #ifdef TORCH_OPS_WITH_CUDA

@@ -43,6 +43,13 @@ struct SearchParams {
   int64_t* faults;  // [kFaults]
 };
 
+// A cloud against itself by L2, with no option, for whoever needs only its tree.
+inline SearchParams plain_search(DType dtype, const Clouds& cloud, int64_t* faults) {
+  SearchParams p{};
+  p.dtype = dtype, p.metric = Metric::L2, p.points = p.queries = cloud, p.faults = faults;
+  return p;
+}
+
 // See tree.h. All of it is the context's scratch memory.
 struct Tree {
   static constexpr int kMaxLevels = 6;  // 32^7 exceeds the limit on points
@@ -59,12 +66,15 @@ struct SearchResult {
   void* distance;             // [edges]
 };
 
-// Also reports faults. It reads a bad coordinate as 0, which keeps the later steps safe.
+// sort_points gives only the Point[points] in the tree's order. Both report faults, and read a bad
+// coordinate as 0, which keeps the later steps safe.
+const void* sort_points(const CpuContext&, const SearchParams&);
+const void* sort_points(const CudaContext&, const SearchParams&);
 Tree build_tree(const CpuContext&, const SearchParams&);
 Tree build_tree(const CudaContext&, const SearchParams&);
 
-// counts: [queries], the points within the radius. Without has_radius it is instead the number of
-// points outside it, up to k. exclude_self has to be false.
+// counts: [queries], the points within the radius, though it may stop at any count above k. Without
+// has_radius it is instead the number of points outside it, up to k. exclude_self has to be false.
 void count_neighbors(const CpuContext&, const SearchParams&, const Tree&, int64_t* counts);
 void count_neighbors(const CudaContext&, const SearchParams&, const Tree&, int64_t* counts);
 

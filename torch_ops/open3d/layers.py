@@ -3,6 +3,7 @@
 from torch_ops.open3d._convolution_layers import ContinuousConv, SparseConv, SparseConvTranspose
 from torch_ops.open3d._missing import missing
 from torch_ops.open3d._search_layers import FixedRadiusSearch, KNNSearch, RadiusSearch
+from torch_ops.open3d._voxels import VoxelPooling
 
 __all__ = [
     "ContinuousConv",
@@ -11,5 +12,6 @@ __all__ = [
     "RadiusSearch",
     "SparseConv",
     "SparseConvTranspose",
+    "VoxelPooling",
 ]
 __getattr__ = missing(__name__, __all__)

@@ -17,6 +17,11 @@ const Point<T>* sorted_points(const CpuContext& context, const SearchParams& p, 
 
 }  // namespace
 
+const void* sort_points(const CpuContext& context, const SearchParams& p) {
+  if (p.dtype == DType::Float) return sorted_points<float>(context, p, kBadPoint);
+  return sorted_points<double>(context, p, kBadPoint);
+}
+
 Tree build_tree(const CpuContext& context, const SearchParams& p) {
   Tree tree{};
   dispatch<float, double>(p.dtype, [&]<class T>(T) {

@@ -96,6 +96,11 @@ __global__ void build_level_kernel(const __grid_constant__ TreeBuilder<T> builde
 
 }  // namespace
 
+const void* sort_points(const CudaContext& context, const SearchParams& p) {
+  if (p.dtype == DType::Float) return load_points<float>(context, p, kBadPoint, true);
+  return load_points<double>(context, p, kBadPoint, true);
+}
+
 Tree build_tree(const CudaContext& context, const SearchParams& p) {
   constexpr int kWarps = 8;
   Tree tree{};

@@ -25,6 +25,14 @@ uint64_t fingerprint_of(Indices array, int64_t count, uint64_t salt) {
   return total;
 }
 
+// Calls body(channels), with a constant for single values and positions, which unrolls their loops.
+template <class Body>
+void with_channels(int64_t channels, const Body& body) {
+  if (channels == 1) return body(std::integral_constant<int64_t, 1>{});
+  if (channels == 3) return body(std::integral_constant<int64_t, 3>{});
+  body(channels);
+}
+
 }  // namespace
 
 void reduce_rows(const CpuContext& /*context*/, const ReduceParams& p) {
@@ -33,11 +41,13 @@ void reduce_rows(const CpuContext& /*context*/, const ReduceParams& p) {
   dispatch_numbers(p.dtype, [&]<class T>(T) {
     using A = typename Reducer<T>::A;
     const Reducer<T> reducer{p};
-    const auto reduce = [&](Row row, A* totals) {
-      std::fill_n(totals, p.channels, reducer.identity());
-      for (int64_t k = row.begin; k < row.end; ++k) {
-        for (int64_t c = 0; c < p.channels; ++c) totals[c] = reducer(totals[c], reducer.load(k, c));
-      }
+    const auto reduce = [&](Row row, A* __restrict totals) {
+      with_channels(p.channels, [&](auto channels) {
+        std::fill_n(totals, +channels, reducer.identity());
+        for (int64_t k = row.begin; k < row.end; ++k) {
+          for (int64_t c = 0; c < channels; ++c) totals[c] = reducer(totals[c], reducer.load(k, c));
+        }
+      });
     };
     LongRows long_rows;
     const int64_t work_per_row = (p.rows.entries / p.rows.rows + 1) * p.channels;
@@ -70,16 +80,17 @@ void reduce_rows(const CpuContext& /*context*/, const ReduceParams& p) {
 
 void gather(const CpuContext& /*context*/, const GatherParams& p) {
   dispatch_numbers(p.dtype, [&]<class T>(T) {
-    const auto copy = [&](int64_t source, int64_t entry) {
-      T* out = static_cast<T*>(p.out) + entry * p.channels;
-      for (int64_t c = 0; c < p.channels; ++c) {
-        out[c] =
-            source < 0 ? poison<T>() : static_cast<const T*>(p.values)[source * p.channels + c];
-      }
-    };
     parallel_for(p.lists.used(), ceil_div(1 << 15, p.channels), [&](int64_t begin, int64_t end) {
-      if (p.lists.index.data == nullptr) return p.lists.walk(begin, end, copy);
-      for (int64_t k = begin; k < end; ++k) copy(p.lists.column(k), k);
+      with_channels(p.channels, [&](auto channels) {
+        const auto copy = [&](int64_t source, int64_t entry) {
+          T* out = static_cast<T*>(p.out) + entry * channels;
+          for (int64_t c = 0; c < channels; ++c)
+            out[c] =
+                source < 0 ? poison<T>() : static_cast<const T*>(p.values)[source * channels + c];
+        };
+        if (p.lists.index.data == nullptr) return p.lists.walk(begin, end, copy);
+        for (int64_t k = begin; k < end; ++k) copy(p.lists.column(k), k);
+      });
     });
   });
 }
