@@ -205,3 +205,23 @@ def beside_mm(bench: Bench) -> Iterator[Row]:
     name = f"convolution, {named(USUAL, 20)}"
     yield bench.row(name, work.forward, {"`mm` of its patches alone": product})
     yield Row(name + BACKWARD, bench.time(work.with_backward))
+
+
+@table("cpu")
+def one_cell_beside_torch(bench: Bench) -> Iterator[Row]:
+    voxels = voxel_shell(128)
+    near = torch_ops.radius_search(voxels, voxels, 1.5, "Linf")
+    work = Convolution(voxels, (3, 64, 64), torch.float32, 3.0, near, **ONE_CELL)
+    edges = near.to_edge_index()
+    cells = (near.displacement(voxels, voxels) + 1) @ voxels.new_tensor([1, 3, 9])
+    by_cell = [edges[:, cells == cell] for cell in range(27)]
+
+    @torch.no_grad()
+    def plain() -> None:
+        out = torch.zeros_like(work.features)
+        for (source, target), matrix in zip(by_cell, work.filters.flatten(0, 2), strict=True):
+            out.index_add_(0, target, work.features.index_select(0, source) @ matrix)
+
+    name = f"convolution on {len(voxels):,} voxels, 3³, 64→64"
+    yield bench.row(name, work.forward, {"gather, `mm` and `index_add_` by cell": plain})
+    yield Row(name + BACKWARD, bench.time(work.with_backward))

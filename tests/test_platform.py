@@ -49,13 +49,15 @@ def test_code_for_another_gpu_is_an_error(tmp_path):
     assert "The library was not built for this GPU" in result.stdout
 
 
-@pytest.mark.parametrize(("capability", "families"), [("default", "test_"), ("avx2", "quantized")])
+@pytest.mark.parametrize(
+    ("capability", "families"), [("default", "test_"), ("avx2", "(quantized or one_cell)")]
+)
 def test_cpu_kernels_of_older_processors(capability, families):
     if capability == "avx2" and torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("the other tests run these kernels, or this processor cannot")
     selection = (
         "-k",
-        f"(matches_reference or random) and {families} and not cuda",
+        f"(matches_reference or random or one_cell) and {families} and not cuda",
         "-p",
         "no:cacheprovider",
     )

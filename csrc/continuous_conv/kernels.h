@@ -203,6 +203,9 @@ void edge_gradients(const CudaContext&, const EdgeGradientParams&);
 void edge_values(const CpuContext&, const EdgeValueParams&);
 void edge_values(const CudaContext&, const EdgeValueParams&);
 
+// Both stages, where each edge meets one cell.
+void one_cell_sweep(const CpuContext&, const SweepParams&);
+
 void refresh_order(const CudaContext&, const OrderParams&);
 
 // Hopper's kernels for both stages. They take patch_features in place of the columns' values.

@@ -17,7 +17,14 @@ int64_t real_bytes(DType dtype) {
 
 Choice<SweepKernel> choose_kernel(const SweepShape& s, const Chip& chip,
                                   const Overrides& overrides) {
-  if (!chip.is_gpu()) return {SweepKernel::Cpu, "cpu"};
+  if (!chip.is_gpu()) {
+    // Patches add up the edges of one cell before their product, and need no copy of the filter.
+    const bool pays = s.edges / s.cells() <= s.rows && s.rows >= 32;
+    const bool is_able =
+        s.has_one_cell && s.channels <= 4 * int64_t{kOneCellRow};  // also one float32 sum
+    return choose<SweepKernel>(
+        overrides, {{SweepKernel::OneCell, "one_cell", is_able, pays}, {SweepKernel::Cpu, "cpu"}});
+  }
   const auto [x, y, z] = s.size;
   const bool is_plain = s.dtype != DType::Double && !s.has_motion;
   const bool is_bfloat16 = is_plain && s.dtype == DType::BFloat16;
@@ -55,6 +62,7 @@ Choice<SweepKernel> choose_kernel(const SweepShape& s, const Chip& chip,
 PatchLayout layout_for(SweepKernel kernel, const SweepShape& s) {
   const auto padded = [&](int64_t multiple) { return ceil_div(s.channels, multiple) * multiple; };
   const DType real = s.dtype == DType::Double ? DType::Double : DType::Float;
+  if (kernel == SweepKernel::OneCell) return {real, s.channels};
   if (kernel == SweepKernel::Cpu) return {real, padded(s.channels <= 4 ? 4 : 8)};
   if (kernel == SweepKernel::Fused || kernel == SweepKernel::BFloat16) return {s.dtype, padded(8)};
   return {real, padded(real == DType::Double ? 1 : 4)};
@@ -102,6 +110,15 @@ SweepPlan plan_sweep(const SweepShape& s, const Chip& chip, const Overrides& ove
   plan.layout = layout_for(kernel, s);
   if (kernel == SweepKernel::Table || kernel == SweepKernel::Fused) {
     plan.product = {Product::Own, "own"};
+    return plan;
+  }
+
+  if (kernel == SweepKernel::OneCell) {
+    plan.product = {Product::Own, "own"};
+    // A thread's chunk has about 128 edges for each cell, unless its sums would then leave L2.
+    const int64_t rows = std::min(128 * s.cells() / (s.edges / s.rows + 1), (1 << 16) / s.outputs);
+    plan.chunk_rows =
+        overrides.capped(std::clamp<int64_t>(rows, 1, ceil_div(s.rows, chip.multiprocessors)));
     return plan;
   }
 

@@ -18,8 +18,9 @@ constexpr int kFusedSides = 46;  // the sum of the filter's three sizes
 constexpr int kFusedSlicePlanes = 4, kFusedSliceCells = 16, kFusedSliceChannels = 32,
               kFusedOutputs = 64;
 constexpr int kSplitRows = 256, kSplitColumns = 64;
+constexpr int kOneCellRow = 512;  // edges, which are summed in float32
 
-enum class SweepKernel { Cpu, Table, Fused, BFloat16, Narrow, Sorted, Shared };
+enum class SweepKernel { Cpu, OneCell, Table, Fused, BFloat16, Narrow, Sorted, Shared };
 enum class Product { Own, Split, Library };  // of the patches with the filter
 
 struct SweepShape {
@@ -29,6 +30,7 @@ struct SweepShape {
   int64_t channels, outputs;
   bool wants_filter;  // the filter's gradient, with or without the rows' results
   bool has_motion;
+  bool has_one_cell = false;  // each edge meets one cell, in sound rows of at most kOneCellRow
 
   int64_t cells() const { return int64_t{size[0]} * size[1] * size[2]; }
 };

@@ -115,11 +115,28 @@ void sweep_by_chunks(const Context& context, const SweepParams& p, PointRows<con
 
 // For filters [cells, A, B].
 SweepShape shape_of(const Geometry& g, const Tensor& filters, bool wants_filter) {
-  return {dtype_of(filters),  {g.size[0], g.size[1], g.size[2]},
-          g.lists.rows,       g.lists.columns,
-          g.lists.entries,    filters.size(1),
-          filters.size(2),    wants_filter,
+  // Only the CPU's lists can be asked how much of them is spare room.
+  const int64_t edges = filters.is_cpu() ? g.lists.used() : g.lists.entries;
+  return {dtype_of(filters),
+          {g.size[0], g.size[1], g.size[2]},
+          g.lists.rows,
+          g.lists.columns,
+          edges,
+          filters.size(1),
+          filters.size(2),
+          wants_filter,
           g.motion != nullptr};
+}
+
+// For lists on the CPU.
+bool has_one_cell(const Geometry& g) {
+  bool has =
+      g.interpolation == Interpolation::Nearest && g.motion == nullptr && g.lists.columns > 0;
+  for (int64_t i = 0; has && i < g.lists.rows; ++i) {
+    const Row row = g.lists.row(i);
+    has = row.valid && row.size() <= kOneCellRow;
+  }
+  return has;
 }
 
 [[maybe_unused]] Tensor table_of(const auto& context, const SweepParams& p, const Sweep& s) {
@@ -144,6 +161,7 @@ void run_plan(const Context& context, const SweepParams& p, const Sweep& s) {
     return patch_features(context, p.geometry, p.column_values, p.plan.layout);
   };
   if constexpr (!kOnGpu<Context>) {
+    if (p.plan.patches.kernel == SweepKernel::OneCell) return one_cell_sweep(context, p);
     sweep_by_chunks(context, p, features(), s);
   } else {
     if (p.plan.patches.kernel == SweepKernel::Table) {
@@ -168,10 +186,10 @@ void run_sweep(OwnedGeometry& geometry, Sweep s) {
   Launcher launcher(s.filters.device());
   s.column_values = s.column_values.contiguous();
   s.row_values = s.filter_result.defined() ? s.row_values.contiguous() : Tensor();
-  const SweepPlan plan = planned([&](const Overrides& overrides) {
-    return plan_sweep(shape_of(geometry.view, s.filters, s.filter_result.defined()),
-                      launcher.chip(), overrides);
-  });
+  SweepShape shape = shape_of(geometry.view, s.filters, s.filter_result.defined());
+  shape.has_one_cell = s.filters.is_cpu() && has_one_cell(geometry.view);
+  const SweepPlan plan = planned(
+      [&](const Overrides& overrides) { return plan_sweep(shape, launcher.chip(), overrides); });
   const int32_t* order = geometry.follow(plan);
   const SweepParams params{plan,
                            geometry.view,

@@ -63,6 +63,29 @@ void parallel_for_wide(int64_t count, int64_t grain, const Body& body) {
   parallel_for(count, grain, body);
 }
 
+inline int vector_bytes() {
+#ifdef __x86_64__
+  if (use_avx2()) return use_avx512() ? 64 : 32;
+#endif
+  return 16;
+}
+
+// For code that depends on the width of the vectors: calls body(vector_bytes() as a constant, i)
+// for each i in [0, count).
+template <class Body>
+void parallel_for_vectors(int64_t count, const Body& body) {
+  const auto with = [&]<int kBytes>(std::integral_constant<int, kBytes> bytes) {
+    return [&body, bytes](int64_t i, int64_t /*end*/) { body(bytes, i); };
+  };
+  parallel_ranges(count, 1, [&](int64_t i, int64_t end) {
+#ifdef __x86_64__
+    if (use_avx512()) return run_avx512(with(std::integral_constant<int, 64>{}), i, end);
+    if (use_avx2()) return run_avx2(with(std::integral_constant<int, 32>{}), i, end);
+#endif
+    run_baseline(with(std::integral_constant<int, 16>{}), i, end);
+  });
+}
+
 // The rows that a parallel loop passes over, since they are too long for one thread. All threads
 // share each of them afterwards.
 struct LongRows {
