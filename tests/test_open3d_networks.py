@@ -107,20 +107,26 @@ def test_sparse_convolutions(transposed, normalize, weighted, device):
     results = [[x, *torch.autograd.grad(x.square().sum(), leaves)] for x in (out, expected)]
     for ours, theirs in zip(*results, strict=True):
         assert_matches(ours, theirs)
+    with torch.autocast(device, torch.bfloat16):
+        narrow = op(filters, *first, index, cells, by_edge, splits, normalize)
+    assert narrow.dtype == torch.bfloat16
+    assert_matches(narrow, expected)
     with pytest.raises(RuntimeError, match="kernel_index must hold integers from 0 to 5"):
         op(filters, *first, index, cells + 6, by_edge, splits)
 
 
-@pytest.mark.parametrize("size", [2, 50])
+@pytest.mark.parametrize("size", [2, 50, 700])
 def test_pointnet(size, device):
     points, queries = torch.randint(9, (3, size, 3)) / 8, torch.randint(9, (3, 7, 3)) / 8
     points[:, :, 0] += torch.arange(size) / 1024  # no duplicates
     distance = references.norm(queries[:, :, None] - points[:, None], "L2")
     ours = points.to(device), queries.to(device)
 
-    rows = [row.nonzero()[:, 0].tolist() or [0] for row in (distance < 0.25).flatten(0, 1)]
-    balls = ml3d.ops.ball_query(*ours, 0.5, 4)
-    assert balls.flatten(0, 1).tolist() == [(row + row[:1] * 4)[:4] for row in rows]
+    for radius in (0.125, 0.5):
+        inside = (distance < radius**2).flatten(0, 1)
+        rows = [row.nonzero()[:, 0].tolist() or [0] for row in inside]
+        balls = ml3d.ops.ball_query(*ours, radius, 4)
+        assert balls.flatten(0, 1).tolist() == [(row + row[:1] * 4)[:4] for row in rows]
 
     found = ml3d.ops.three_nn(*reversed(ours))
     padded = torch.nn.functional.pad(distance, (0, 1), value=torch.finfo(torch.float32).max)
@@ -142,6 +148,7 @@ def test_pointnet(size, device):
         ml3d.ops.three_interpolate_grad(grad, found.idx, weights, size),
         torch.autograd.grad(expected, features, grad)[0],
     )
+    assert_matches(ml3d.ops.three_interpolate(features.half(), found.idx, weights), expected)
     with pytest.raises(RuntimeError, match=f"idx must be from 0 to {size - 1}"):
         ml3d.ops.three_interpolate(features, found.idx + size, weights)
 
@@ -150,6 +157,8 @@ def test_a_grid_that_no_key_can_number():
     grid = (torch.full([3], x) for x in (1e-8, 0.0, 1.0))
     with pytest.raises(RuntimeError, match=r"2\^63 in all"):
         ml3d.ops.voxelize(torch.rand(5, 3), splits_of([5]), *grid)
+    with pytest.raises(RuntimeError, match="points must have dtype float32 or float64"):
+        ml3d.ops.voxelize(torch.ones(5, 3).long(), splits_of([5]), *torch.ones(3, 3))
     with pytest.raises(RuntimeError, match="voxel_size must be positive"):
         ml3d.ops.voxel_pooling(torch.rand(5, 3), torch.rand(5, 1), math.nan)
 

@@ -148,6 +148,13 @@ def test_interpolation_where_points_coincide(gap, device):
     assert all(x.abs().max() < 1e-6 for x in torch.autograd.grad(out.sum(), (points, queries)))
 
 
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_interpolation_at_any_scale(scale, device):
+    features, points, queries = (x.detach().float() for x in interpolation_inputs(device))
+    out = knn_interpolate(features, (scale * points).requires_grad_(), scale * queries)
+    assert_matches(out, knn_interpolate(features, points, queries))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_interpolation_in_batches(dtype, device):
     features, points, queries = (x.detach() for x in interpolation_inputs(device))

@@ -156,9 +156,11 @@ def fps(
     share = torch.full([], 0.5, device="cpu")
     if ratio is not None:
         share = as_tensor(ratio, "ratio", src, torch.float32)
+    if not bool((share >= 0).all()):
+        raise RuntimeError(f"ratio must be at least 0, got {share}")
     sizes = splits.diff()
     # In float32, as torch_cluster counts.
-    counts = (sizes.float() * share).ceil().long()
+    counts = (sizes.float() * share.clamp_max(1)).ceil().long()
     starts = torch.zeros_like(sizes)
     if random_start:
         starts = (torch.rand_like(sizes, dtype=torch.float64) * sizes).long()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_ops._arguments import Period, as_tensor, real, whole
-from torch_ops.neighbors import Neighbors, found_neighbors
+from torch_ops.neighbors import Neighbors, displacement_of, found_neighbors
 from torch_ops.search import knn_search
 
 
@@ -88,7 +88,14 @@ def knn_interpolate(
     if whole(k, "k") < 1:
         raise RuntimeError(f"k must be at least 1, got {k}")
     near = knn_search(
-        points, queries, k, "L2", False, points_row_splits, queries_row_splits, period
+        points.detach(),
+        queries.detach(),
+        k,
+        "L2",
+        False,
+        points_row_splits,
+        queries_row_splits,
+        period,
     )
     if (
         features.dim() == 0
@@ -103,7 +110,10 @@ def knn_interpolate(
         raise RuntimeError(
             f"features must be on the device of points, {points.device}, got {features.device}"
         )
-    weights = _shares(near)
+    # In float64, float32's distances and their slopes neither overflow nor underflow.
+    weights = _shares(
+        near, displacement_of(near, points.double(), queries.double()).square().sum(1)
+    )
     columns = (
         features.unsqueeze(-1).flatten(1).to(torch.promote_types(features.dtype, torch.float32))
     )
@@ -113,9 +123,9 @@ def knn_interpolate(
     return out.to(features.dtype).view([queries.size(0)] + list(features.shape[1:]))  # noqa: RUF005
 
 
-def _shares(near: Neighbors) -> Tensor:
-    """Weights are relative to the nearest point's, so they and their slopes are finite anywhere."""
-    distance, splits, size = near.distance, near.row_splits, near.index.size(0)
+def _shares(near: Neighbors, distance: Tensor) -> Tensor:
+    """Weights are relative to the nearest point's, so they are finite where it is at the query."""
+    splits, size = near.row_splits, near.index.size(0)
     first = torch.ops.torch_ops._segment_expand(splits[:-1], splits, size)
     is_one = (first == torch.arange(size, device=first.device)) | (distance == 0)
     nearest = torch.ops.torch_ops._gather(distance, first)

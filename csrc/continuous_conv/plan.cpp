@@ -19,7 +19,8 @@ Choice<SweepKernel> choose_kernel(const SweepShape& s, const Chip& chip,
                                   const Overrides& overrides) {
   if (!chip.is_gpu()) {
     // Patches add up the edges of one cell before their product, and need no copy of the filter.
-    const bool pays = s.edges / s.cells() <= s.rows && s.rows >= 32;
+    const bool pays = s.edges / s.cells() <= s.rows && s.rows >= (s.wants_filter ? 256 : 32) &&
+                      s.channels + s.outputs > 8;
     const bool is_able =
         s.has_one_cell && s.channels <= 4 * int64_t{kOneCellRow};  // also one float32 sum
     return choose<SweepKernel>(

@@ -40,15 +40,25 @@ def furthest_point_sampling(points: Tensor, sample_size: int) -> Tensor:
 
 def ball_query(xyz: Tensor, center: Tensor, radius: float, nsample: int) -> Tensor:
     """`[B, M, nsample]`, int32: the first points within `radius`, then the first again, or 0."""
-    points, points_splits = _stacked("xyz", xyz)
+    check_shape("xyz", xyz, "B", "N", 3)
     queries, queries_splits = _stacked("center", center, len(xyz))
-    count, radius = _size(nsample, "nsample"), real(radius, "radius")
-    near = radius_search(points, queries, radius, "L2", False, points_splits, queries_splits)
-    near = near.masked(near.distance < points.new_full([], radius).square())
-    near = invert_neighbors(invert_neighbors(near)[0])[0]  # which orders each row by index
-    within = near.index % max(xyz.size(1), 1)
-    index = ragged_to_dense(within, near.row_splits, count, within.new_full([], -1))
-    return torch.where(index < 0, index[:, :1].clamp_min(0), index).view(*center.shape[:2], count)
+    count, size = _size(nsample, "nsample"), xyz.size(1)
+    radii = queries.new_full([len(queries)], real(radius, "radius"))
+    limit, lacking = radii[:1].square(), queries.new_full([], size, dtype=torch.int32)
+    # Ever larger blocks of the points, until a ball has enough: it may hold most of the cloud.
+    index, first = lacking.expand(len(queries), count), 0
+    while first < size and count > 0:
+        end = min(size, 4 * first + 16 * count)
+        points, splits = _stacked("xyz", xyz[:, first:end])
+        open_radii = radii.masked_fill(index[:, -1] < size, 0)
+        near = radius_search(points, queries, open_radii, "L2", False, splits, queries_splits)
+        near = near.masked(near.distance < limit)
+        near = invert_neighbors(invert_neighbors(near)[0])[0]  # which orders each row by index
+        more = ragged_to_dense(near.index % (end - first) + first, near.row_splits, count, lacking)
+        index = more if first == 0 else torch.cat([index, more], 1).topk(count, largest=False)[0]
+        first = end
+    index = torch.where(index < size, index, index[:, :1] % max(size, 1))
+    return index.view(*center.shape[:2], count)
 
 
 def three_nn(query_pts: Tensor, data_pts: Tensor) -> Any:
@@ -76,24 +86,33 @@ def _columns(idx: Tensor, weights: Tensor, clouds: int, size: int) -> Tensor:
     return (idx + size * torch.arange(clouds, device=idx.device).view(-1, 1, 1)).flatten()
 
 
+def _weighted_sums(
+    splits: Tensor, index: Tensor, weights: Tensor, values: Tensor, size: int
+) -> Tensor:
+    """From `[B, C, M]` to `[B, C, size]`."""
+    dtype = torch.promote_types(values.dtype, weights.dtype)
+    out = csr_spmv(
+        splits, index, constant(weights).to(dtype), values.mT.flatten(0, 1).to(dtype), False
+    )
+    return out.view(len(values), size, values.size(1)).mT.to(values.dtype).contiguous()
+
+
 def three_interpolate(points: Tensor, idx: Tensor, weights: Tensor) -> Tensor:
     """From features `[B, C, M]` to their weighted sums `[B, C, N]`."""
     check_shape("points", points, "B", "C", "M")
-    clouds, channels, size = points.shape
+    clouds, _, size = points.shape
     columns = _columns(idx, weights, clouds, size)
     splits = torch.arange(0, len(columns) + 1, 3, device=columns.device)
-    out = csr_spmv(splits, columns, constant(weights).flatten(), points.mT.flatten(0, 1), False)
-    return out.view(clouds, idx.size(1), channels).mT.contiguous()
+    return _weighted_sums(splits, columns, weights.flatten(), points, idx.size(1))
 
 
 def three_interpolate_grad(points: Tensor, idx: Tensor, weights: Tensor, N: int) -> Tensor:
     """Its adjoint: from the gradient of its result to that of `N` points' features."""
     check_shape("points", points, "B", "C", idx.size(1) if idx.ndim == 3 else "M")
-    clouds, channels, size = *points.shape[:2], _size(N, "N")
+    clouds, size = len(points), _size(N, "N")
     columns = _columns(idx, weights, clouds, size)
     splits = torch.arange(0, len(columns) + 1, 3, device=columns.device)
     rows, splits, edges = torch.ops.torch_ops.invert_neighbors(
         columns, splits, clouds * size, False
     )
-    out = csr_spmv(splits, rows, constant(weights).flatten()[edges], points.mT.flatten(0, 1), False)
-    return out.view(clouds, size, channels).mT.contiguous()
+    return _weighted_sums(splits, rows, weights.flatten()[edges], points, size)

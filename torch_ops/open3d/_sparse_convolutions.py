@@ -38,7 +38,10 @@ def _edges(
 def _convolve(
     filters: Tensor, features: Tensor, near: Neighbors, cells: Tensor, weights: Tensor
 ) -> Tensor:
-    """Each point meets each cell first, and a sparse product then picks the edges' pairs."""
+    """The edges meet their matrices cell by cell, and a sparse product adds them up by row."""
+    device = features.device.type
+    if torch.is_autocast_enabled(device) and features.dtype != torch.float64:
+        filters, features = (x.to(torch.get_autocast_dtype(device)) for x in (filters, features))
     if filters.ndim < 3 or filters.size(-2) != features.size(1) or filters.dtype != features.dtype:
         raise RuntimeError(
             f"filters must have shape [..., {features.size(1)}, Cout] and dtype {features.dtype}, "
@@ -51,10 +54,17 @@ def _convolve(
             f"neighbors_kernel_index must hold integers from 0 to {len(filters) - 1}, got "
             f"{cells.dtype} from {cells.min()} to {cells.max()}"
         )
-    table = features.to(weights.dtype) @ filters.to(weights.dtype).movedim(0, 1).flatten(1)
-    table = table.view(len(features) * len(filters), filters.size(2))
-    columns = near.index.long() * len(filters) + cells
-    return csr_spmv(near.row_splits, columns, weights, table, check=False).to(features.dtype)
+    _, splits, edges = torch.ops.torch_ops.invert_neighbors(
+        cells, near.row_splits, len(filters), False
+    )
+    gathered = torch.ops.torch_ops._gather(features.to(weights.dtype), near.index[edges])
+    with torch.autocast(device, enabled=False):
+        pairs = zip(gathered.split(splits.diff().tolist()), filters.to(weights.dtype), strict=True)
+        products = torch.cat([values @ matrix for values, matrix in pairs])
+    places = torch.empty_like(edges).scatter_(
+        0, edges, torch.arange(len(edges), device=edges.device)
+    )
+    return csr_spmv(near.row_splits, places, weights, products, check=False).to(features.dtype)
 
 
 def sparse_conv(

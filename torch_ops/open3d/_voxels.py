@@ -45,6 +45,8 @@ def voxelize(
 ) -> Any:
     """Each cloud's voxels in the range, with the last axis slowest, and their points by index."""
     check_shape("points", points, "N", "D")
+    if points.dtype not in (torch.float32, torch.float64):
+        raise RuntimeError(f"points must have dtype float32 or float64, got {points.dtype}")
     grid = {
         "voxel_size": voxel_size,
         "points_range_min": points_range_min,

@@ -15,16 +15,40 @@ using neighbors::kNoIndex;
 using neighbors::Tree;
 
 template <class T>
+using L2Probe = neighbors::Probe<T, neighbors::Metric::L2, false>;
+
+template <class T>
+struct Farthest {
+  T distance;
+  int32_t index;
+};
+
+// For so few samples or points that no tree pays: each sample meets every point.
+template <class T>
+struct Scanner {
+  const T* positions;
+  std::vector<T> distances;  // -1 for a taken point
+
+  Farthest<T> take(int32_t index) {
+    const T* own = positions + int64_t{3} * index;
+    distances[index] = -1;
+    Farthest<T> farthest{-1, 0};
+    for (size_t i = 0; i < distances.size(); ++i) {
+      const T* at = positions + 3 * i;
+      distances[i] =
+          lesser(distances[i], L2Probe<T>::norm(at[0] - own[0], at[1] - own[1], at[2] - own[2]));
+      if (distances[i] > farthest.distance) farthest = {distances[i], static_cast<int32_t>(i)};
+    }
+    return farthest;
+  }
+};
+
+template <class T>
 class Sampler {
  public:
   // The bits of a squared distance, which order as it does. They are -1 for no point, or a taken
   // one.
   using Key = std::make_signed_t<Bits<T>>;
-
-  struct Farthest {
-    Key distance;
-    int32_t index;
-  };
 
   Sampler(const neighbors::SearchParams& search, const Tree& tree)
       : search_(search), tree_(tree), places_(search.points.size) {
@@ -46,9 +70,9 @@ class Sampler {
   }
 
   // Takes a point, and returns the one that is then farthest.
-  Farthest take(int32_t index) {
+  Farthest<T> take(int32_t index) {
     const uint32_t place = places_[index];
-    const neighbors::Probe<T, neighbors::Metric::L2, false> probe(search_, tree_, place);
+    const L2Probe<T> probe(search_, tree_, place);
     levels_[0][place / kFan].distance[place % kFan] = -1;
 
     visited_[tree_.levels].assign(1, 0);
@@ -73,12 +97,13 @@ class Sampler {
     }
     for (int level = 0; level < tree_.levels; ++level) {
       for (const uint32_t n : visited_[level]) {
-        const Farthest farthest = levels_[level][n].farthest();
+        const Farthest<Key> farthest = levels_[level][n].farthest();
         Slots& parent = levels_[level + 1][n / kFan];
         parent.distance[n % kFan] = farthest.distance, parent.index[n % kFan] = farthest.index;
       }
     }
-    return levels_[tree_.levels][0].farthest();
+    const Farthest<Key> top = levels_[tree_.levels][0].farthest();
+    return {bit_cast<T>(top.distance), top.index};
   }
 
  private:
@@ -86,7 +111,7 @@ class Sampler {
     Key distance[kFan];
     int32_t index[kFan];
 
-    Farthest farthest() const {
+    Farthest<Key> farthest() const {
       Key most = -1;
 #pragma omp simd reduction(max : most)
       for (int s = 0; s < kFan; ++s) most = greater(most, distance[s]);
@@ -105,35 +130,44 @@ class Sampler {
   std::array<std::vector<uint32_t>, Tree::kMaxLevels + 1> visited_;
 };
 
+template <class Finder>
+void pick(const FarthestParams& p, int64_t cloud, bool is_extreme, Finder finder) {
+  auto next = static_cast<int32_t>(p.starts[cloud]);
+  for (int64_t n = p.out_splits[cloud]; n < p.out_splits[cloud + 1]; ++n) {
+    p.index[n] = p.splits[cloud] + next;
+    if (n + 1 == p.out_splits[cloud + 1]) break;
+    const auto [distance, index] = finder.take(next);
+    next = index;
+    // float64 has no fallback, and so takes a distance of 0 for a duplicate's.
+    if (is_extreme && !std::isnormal(distance) && (p.dtype == DType::Float || distance != 0))
+      return report_fault(p.out_of_range, cloud);
+  }
+}
+
 template <class T>
 void sample_cloud(const FarthestParams& p, int64_t cloud) {
   const int64_t first = p.splits[cloud], size = p.splits[cloud + 1] - first;
+  const int64_t count = p.out_splits[cloud + 1] - p.out_splits[cloud];
+  const T* positions = static_cast<const T*>(p.positions) + 3 * first;
+  bool is_extreme = false;
+  for (int64_t at = 0; at < 3 * size; ++at) {
+    if (!std::isfinite(positions[at])) return report_fault(p.bad_point, first + at / 3);
+    is_extreme |= neighbors::is_extreme(positions[at]);
+  }
+  if (count <= 16 || size <= 64) {
+    std::vector<T> distances(count > 1 ? size : 0, std::numeric_limits<T>::infinity());
+    return pick(p, cloud, is_extreme, Scanner<T>{positions, std::move(distances)});
+  }
+
   // The operator's context serves one thread, and would keep every cloud's tree to the end.
   std::vector<std::unique_ptr<std::byte[]>> memory;
   const CpuContext context{{[&](int64_t bytes) -> void* {
     return memory.emplace_back(std::make_unique_for_overwrite<std::byte[]>(bytes)).get();
   }}};
-  std::array<int64_t, neighbors::kFaults> faults;
-  faults.fill(kNoFault);
-  const neighbors::SearchParams search = neighbors::plain_search(
-      p.dtype, {static_cast<const T*>(p.positions) + 3 * first, {}, size}, faults.data());
+  std::array<int64_t, neighbors::kFaults> faults{};  // nothing reads them
+  const auto search = neighbors::plain_search(p.dtype, {positions, {}, size}, faults.data());
   const Tree tree = neighbors::build_tree(context, search);
-  if (faults[neighbors::kBadPoint] != kNoFault)
-    return report_fault(p.bad_point, first + faults[neighbors::kBadPoint]);
-
-  const bool is_extreme = faults[neighbors::kExtremeCoordinate] != kNoFault;
-  Sampler<T> sampler(search, tree);
-  auto next = static_cast<int32_t>(p.starts[cloud]);
-  for (int64_t n = p.out_splits[cloud]; n < p.out_splits[cloud + 1]; ++n) {
-    p.index[n] = first + next;
-    if (n + 1 == p.out_splits[cloud + 1]) break;
-    const auto farthest = sampler.take(next);
-    next = farthest.index;
-    // float64 has no fallback, and so takes a distance of 0 for a duplicate's.
-    const T distance = bit_cast<T>(farthest.distance);
-    if (is_extreme && !std::isnormal(distance) && (sizeof(T) == 4 || distance != 0))
-      return report_fault(p.out_of_range, cloud);
-  }
+  pick(p, cloud, is_extreme, Sampler<T>(search, tree));
 }
 
 }  // namespace
