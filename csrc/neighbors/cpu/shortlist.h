@@ -32,11 +32,15 @@ class Shortlist {
       while (group.size() < kGroup && group.end < end &&
              query(group.end).cloud == query(begin).cloud)
         ++group.end;
+      // Among duplicates a query's own walk passes over whole boxes, which a shortlist cannot.
+      const Box<T> box = bounds_of(&query(begin), group.size());
+      const bool may_list = !std::ranges::equal(box.low, box.high);
       // A run of the curve can hold a long jump, which one of its halves then lacks.
       bool is_listed = false;
-      while (!is_listed && group.size() >= kLeastGroup) {
-        is_listed = fill(group, request(group));
-        if (!is_listed) group = group.part(0, 2);
+      for (Row part = group; may_list && !is_listed && part.size() >= kLeastGroup;
+           part = part.part(0, 2)) {
+        is_listed = fill(part, request(part));
+        if (is_listed) group = part;
       }
       for (; begin < group.end; ++begin) search(P(p_, tree_, begin), is_listed);
     }
