@@ -50,6 +50,10 @@ def random_cloud(rng, size, dtype):
 
 @pytest.mark.seeds(60)
 def test_random_searches(seed, device):
+    check_random_searches(seed, device)
+
+
+def check_random_searches(seed, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     dtype = rng.choice([torch.float32, torch.float64])

@@ -3,6 +3,7 @@
 
 #include "common/context.h"
 #include "common/lists.h"
+#include "neighbors/plan.h"
 
 namespace torch_ops::neighbors {
 
@@ -32,6 +33,7 @@ struct SearchParams {
   bool ignore_query_point;
   bool exclude_self;
   bool has_radius;
+  bool lists_within;  // as against the nearest
   Clouds points;
   Clouds queries;
   int64_t k;          // no row is longer
@@ -57,7 +59,8 @@ struct Tree {
   int levels;                   // at least 1; the top level is a single node
   void* nodes[kMaxLevels + 1];  // [0] are the leaves
   const void* queries;          // Point[queries], in the order in which to visit them
-  bool queries_are_sorted;
+  SearchPlan plan;              // on a GPU
+  void* hits;                   // what count_neighbors leaves there for list_within
 };
 
 struct SearchResult {

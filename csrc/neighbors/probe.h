@@ -33,6 +33,7 @@ template <class T, Metric kMetric, bool kPeriodic>
 struct Probe {
   using Scalar = T;
   static constexpr bool kIsSquared = kMetric == Metric::L2;
+  static constexpr bool kIsPeriodic = kPeriodic;
 
   T at[3];
   T period[3];
@@ -87,17 +88,20 @@ struct Probe {
     return distance(leaf.at[0][s], leaf.at[1][s], leaf.at[2][s]);
   }
 
-  // From any query in the box [low, high] to any point of a slot.
-  TORCH_OPS_HD T nearest(const Node<T>& node, int s, const T (&low)[3], const T (&high)[3]) const {
+  // From any query in the box [low, high] to any point in the box [from, to].
+  TORCH_OPS_HD T nearest(const T (&from)[3], const T (&to)[3], const T (&low)[3],
+                         const T (&high)[3]) const {
     const auto gap = [&](int a) {
-      T least = larger(node.low[a][s] - high[a], low[a] - node.high[a][s]);
+      const T apart = larger_or_0(from[a] - high[a], low[a] - to[a]);
+      if constexpr (!kPeriodic) return apart;
       // A slot that also holds a cloud of a larger box can be wider than this period.
-      if constexpr (kPeriodic)
-        least =
-            smaller(least, period[a] - larger(node.high[a][s] - low[a], high[a] - node.low[a][s]));
-      return larger(least, 0);
+      return larger(smaller(apart, period[a] - larger(to[a] - low[a], high[a] - from[a])), 0);
     };
     return norm(gap(0), gap(1), gap(2));
+  }
+  TORCH_OPS_HD T nearest(const Node<T>& node, int s, const T (&low)[3], const T (&high)[3]) const {
+    return nearest({node.low[0][s], node.low[1][s], node.low[2][s]},
+                   {node.high[0][s], node.high[1][s], node.high[2][s]}, low, high);
   }
   TORCH_OPS_HD T nearest(const Node<T>& node, int s) const { return nearest(node, s, at, at); }
 
@@ -119,6 +123,12 @@ struct Probe {
       return larger(node.high[a][s] - at[a], at[a] - node.low[a][s]);
     };
     return norm(reach(0), reach(1), reach(2));
+  }
+
+  // The order in which to visit slots. Boxes overlap, and of those around the query the tightest is
+  // the likeliest to hold its neighbours. It need not be exact, so a float's bits will do.
+  TORCH_OPS_HD uint32_t remoteness(const Node<T>& node, int s) const {
+    return bit_cast<uint32_t>(static_cast<float>(nearest(node, s) + farthest(node, s) / 16));
   }
 
   // Whether every point of the box is a neighbour. Counting such boxes whole makes the refusal of
@@ -154,6 +164,16 @@ struct Probe {
 #endif
   }
 
+  // Neither is NaN. Floats that are not negative order as their bits do, and for integers Hopper
+  // has this as one instruction.
+  TORCH_OPS_HD static T larger_or_0(T a, T b) {
+#ifdef __CUDA_ARCH__
+    if constexpr (sizeof(T) == 4)
+      return __int_as_float(__vimax_s32_relu(__float_as_int(a), __float_as_int(b)));
+#endif
+    return larger(larger(a, b), 0);
+  }
+
   // a, if b is NaN.
   TORCH_OPS_HD static T smaller(T a, T b) {
 #ifdef __CUDA_ARCH__
@@ -176,6 +196,14 @@ TORCH_OPS_HD const Leaf<T>& leaf_of(const Tree& tree, uint32_t n) {
 template <class T>
 TORCH_OPS_HD const Node<T>& node_of(const Tree& tree, int level, uint32_t n) {
   return static_cast<const Node<T>*>(tree.nodes[level])[n];
+}
+
+// The point at a sorted position, without its cloud.
+template <class T>
+TORCH_OPS_HD Point<T> point_at(const Tree& tree, uint32_t position) {
+  const Leaf<T>& leaf = leaf_of<T>(tree, position / kFan);
+  const uint32_t s = position % kFan;
+  return {{leaf.at[0][s], leaf.at[1][s], leaf.at[2][s]}, leaf.index[s], 0};
 }
 
 // Calls body(std::type_identity<P>) with the Probe type P for a search.

@@ -103,6 +103,7 @@ SearchParams params_of(const Search& s, Metric metric, bool waits, int64_t* faul
       .ignore_query_point = s.ignore_query_point,
       .exclude_self = s.exclude_self,
       .has_radius = s.radius.has_value(),
+      .lists_within = !s.is_sorted(),
       .points = clouds_of("points_row_splits", s.points, s.points_row_splits, waits),
       .queries = clouds_of("queries_row_splits", s.queries, s.queries_row_splits, waits),
       .k = std::min(s.radius ? s.max_neighbors.value_or(others) : s.k, others),

@@ -78,7 +78,7 @@ struct TreeBuilder {
 
   TreeBuilder(const Context& context, const Point<T>* points, int64_t count,
               const Point<T>* queries)
-      : tree{.levels = 0, .nodes = {}, .queries = queries, .queries_are_sorted = true},
+      : tree{.levels = 0, .nodes = {}, .queries = queries, .plan = {}, .hits = nullptr},
         sorted(points),
         size(count) {
     tree.nodes[0] = context.scratch<Leaf<T>>(nodes_at(0, size));
@@ -152,6 +152,19 @@ struct ZOrder {
   }
 };
 
+// How many of the points sorted(0) to sorted(size - 1) come before `point`.
+template <class T, class Sorted>
+TORCH_OPS_HD uint32_t count_before(const Point<T>& point, uint32_t size, const Sorted& sorted) {
+  uint32_t before = 0;
+  while (before < size) {
+    const uint32_t middle = (before + size) / 2;
+    const bool is_before = ZOrder<T>{}(sorted(middle), point);
+    before = is_before ? middle + 1 : before;
+    size = is_before ? size : middle;
+  }
+  return before;
+}
+
 // The period of an axis, or infinity if it is open or bad.
 template <class T>
 TORCH_OPS_HD T period_of(const void* period, int64_t at) {
@@ -209,7 +222,7 @@ struct LoadPoints {
   }
 };
 
-inline bool searches_itself(const SearchParams& p) {
+TORCH_OPS_HD inline bool searches_itself(const SearchParams& p) {
   return p.points.positions == p.queries.positions && p.points.size == p.queries.size &&
          p.points.members.splits.data == p.queries.members.splits.data;
 }

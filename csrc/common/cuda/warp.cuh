@@ -28,6 +28,44 @@ __device__ T sum_lanes(T value, int lanes, int first = 1, unsigned callers = kAl
   return reduce_lanes(value, cg::plus<T>(), lanes, first, callers);
 }
 
+// The least or greatest of all lanes' values, none of which is NaN. From sm_80 on, one instruction
+// reduces integers, so floats are made into integers of the same order.
+template <template <class> class Op, class T>
+__device__ T extreme_of_lanes(T value) {
+  if constexpr (std::is_same_v<T, float>) {
+    const auto ordered = [](int32_t bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
+    return bit_cast<float>(ordered(extreme_of_lanes<Op>(ordered(bit_cast<int32_t>(value)))));
+  } else {
+    return cg::reduce(this_warp(), value, Op<T>());
+  }
+}
+
+template <class T>
+__device__ T least_of_lanes(T value) {
+  return extreme_of_lanes<cg::less>(value);
+}
+
+template <class T>
+__device__ T greatest_of_lanes(T value) {
+  return extreme_of_lanes<cg::greater>(value);
+}
+
+// Sets of lanes are masks.
+__device__ inline bool holds_this_lane(unsigned lanes) {
+  return (lanes & 1U << lane_id()) != 0;
+}
+
+__device__ inline int rank_among(unsigned lanes) {
+  return __popc(lanes & ((1U << lane_id()) - 1));
+}
+
+// Removes the highest member of a set that has one, and returns it.
+__device__ inline int take_last(unsigned& members) {
+  const int last = 31 - __clz(members);
+  members ^= 1U << last;
+  return last;
+}
+
 // Inclusive sums within groups of adjacent lanes, given each lane's rank in its group. Cooperative
 // groups need that size at compile time. All 32 lanes call it.
 template <class T>

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "common/cpu/parallel.h"
+#include "neighbors/z_grid.h"
 
 namespace torch_ops::neighbors {
 namespace {
@@ -17,39 +18,24 @@ constexpr int kMaxDigitBits = 12;
 constexpr int64_t kFewPoints = 10;           // are sorted by comparisons
 constexpr int64_t kPointsPerPart = 1 << 13;  // the least that is worth a thread
 
-// A few bits of each coordinate, read as a fixed-point number, and interleaved as ZOrder ranks
-// them.
+// A few bits of each axis along which a box has any extent, interleaved.
 template <class T>
 class Digit {
  public:
   Digit(const Box<T>& box, int64_t points) {
     int axes = 0;
-    int top = 0;
-    T largest = 0;
-    for (int a = 0; a < 3; ++a) {
-      axes += box.low[a] != box.high[a] ? 1 : 0;
-      top = greater(top, ZOrder<T>::place(box.low[a], box.high[a]));
-      if (box.low[a] != box.high[a]) largest = greater(largest, greater(-box.low[a], box.high[a]));
-    }
+    for (int a = 0; a < 3; ++a) axes += box.low[a] != box.high[a] ? 1 : 0;
     if (axes == 0) return;
-    // A sign counts as one more bit, above all the others.
-    if (top == ZOrder<T>::kSignPlace) top = exponent_of(largest) + kMantissa + 1;
     const int wanted =
         lesser(static_cast<int>(std::bit_width<uint64_t>(points)) + 1, kMaxDigitBits);
     const int each = greater(wanted / axes, 1);
     bits_ = each * axes;
-    lowest_place_ = top - each + 1;
-    mask_ = (1U << each) - 1;
+    grid_ = ZGrid<T>(box, each);
 
     int place = axes;
-    for (int a = 0; a < 3; ++a) {
-      const bool varies = box.low[a] != box.high[a];
-      flip_[a] = box.low[a] < 0 && box.high[a] >= 0 ? 1U << (each - 1) : 0;
-      place -= varies ? 1 : 0;
-      factor_[a] = varies ? 1U << place : 0;
-    }
+    for (int a = 0; a < 3; ++a) factor_[a] = box.low[a] != box.high[a] ? 1U << --place : 0;
     spread_[0] = 0;
-    for (uint32_t value = 1; value <= mask_; ++value)
+    for (uint32_t value = 1; value < 1U << each; ++value)
       spread_[value] = static_cast<uint16_t>(spread_[value / 2] << axes | (value & 1));
   }
 
@@ -58,33 +44,13 @@ class Digit {
 
   uint32_t operator()(const Point<T>& point) const {
     uint32_t digit = 0;
-    for (int a = 0; a < 3; ++a) digit += factor_[a] * spread_[field(point.at[a]) ^ flip_[a]];
+    for (int a = 0; a < 3; ++a) digit += factor_[a] * spread_[grid_.cell(point, a)];
     return digit;
   }
 
  private:
-  static constexpr int kMantissa = ZOrder<T>::kMantissa;
-
-  // Subnormals have the scale of the least normal numbers.
-  static int exponent_of(T x) {
-    return greater(static_cast<int>(bit_cast<Bits<T>>(std::fabs(x)) >> kMantissa), 1);
-  }
-
-  // The bits from the lowest place up. Those of a negative number are inverted, so they rise with
-  // it.
-  uint32_t field(T x) const {
-    const int exponent = exponent_of(x);
-    const uint64_t mantissa =
-        bit_cast<Bits<T>>(std::fabs(x)) - (static_cast<uint64_t>(exponent - 1) << kMantissa);
-    const int shift = lowest_place_ - exponent;
-    const uint64_t bits = mantissa >> std::clamp(shift, 0, 63) << std::clamp(-shift, 0, 63);
-    return (static_cast<uint32_t>(bits) ^ (x < 0 ? ~0U : 0U)) & mask_;
-  }
-
   int bits_ = 0;
-  int lowest_place_ = 0;
-  uint32_t mask_ = 0;
-  std::array<uint32_t, 3> flip_{};
+  ZGrid<T> grid_{};
   std::array<uint32_t, 3> factor_{};
   std::array<uint16_t, 1 << kMaxDigitBits> spread_;  // a value with room for the other axes' bits
 };

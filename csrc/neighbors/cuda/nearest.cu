@@ -1,7 +1,7 @@
-// k nearest neighbours. A warp takes one query; it visits nearer boxes first, and
-// skips those that cannot beat the worst candidate that it keeps.
+// k nearest neighbours, for few queries or long rows. A warp takes one query; it visits nearer
+// boxes first, and skips those that cannot beat the worst candidate that it keeps.
 #include "common/cuda/warp.cuh"
-#include "neighbors/probe.h"
+#include "neighbors/cuda/nearest.cuh"
 
 namespace torch_ops::neighbors {
 namespace {
@@ -15,7 +15,7 @@ __device__ Candidate<T> from_lane(Candidate<T> mine, int lane) {
 
 // Whether this lane is among the active ones that hold the largest key.
 __device__ bool has_largest(uint32_t key, bool active) {
-  const uint32_t largest = cg::reduce(this_warp(), active ? key : 0, cg::greater<uint32_t>());
+  const uint32_t largest = greatest_of_lanes(active ? key : 0);
   return active && key == largest;
 }
 
@@ -120,20 +120,18 @@ __device__ __forceinline__ void visit(const P& probe, const Tree& tree, uint32_t
   const int s = lane_id();
   bool open = probe.in_cloud(kLevel, n * kFan + s);
   Candidate<T> mine{0, 0};  // above the tree's top, only the first slot is in the cloud
-  T spread = 0;
+  uint32_t closeness = 0;
   if constexpr (kLevel == 0) {
     const Leaf<T>& leaf = leaf_of<T>(tree, n);
     mine = {probe.distance(leaf, s), leaf.index[s]};
     open &= !probe.ignores(leaf, s);
+    closeness = ~bit_cast<uint32_t>(static_cast<float>(mine.distance));
   } else if (kLevel <= tree.levels) {
     const Node<T>& node = node_of<T>(tree, kLevel, n);
     mine = {probe.nearest(node, s), node.first[s]};
     open &= !probe.ignores(node, s);
-    spread = probe.farthest(node, s);
+    closeness = ~probe.remoteness(node, s);
   }
-  // Boxes overlap, and of those around the query the tightest is the likeliest to hold its
-  // neighbours. The order of the visits need not be exact, so a float's bits will do as the key.
-  const uint32_t closeness = ~bit_cast<uint32_t>(static_cast<float>(mine.distance + spread / 16));
   while (true) {
     open = open && mine < best.worst;
     const int lane = first_lane(has_largest(closeness, open));
@@ -157,9 +155,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int64_t first = out.row_splits[probe.row];
   const auto size = static_cast<int>(out.row_splits[probe.row + 1] - first);
   Best best{out.index + first, static_cast<T*>(out.distance) + first, size};
-  if (size == 0) return;
-  if (p.faults[kBadPoint] != kNoFault || p.faults[kBadQuery] != kNoFault ||
-      p.faults[kBadPeriod] != kNoFault) {
+  if (size <= tree.plan.longest_in_lane) return;
+  if (has_bad_input(p)) {
     for (int64_t at = lane_id(); at < size; at += kWarp) {
       best.index[at] = poison<int32_t>();
       best.distance[at] = poison<T>();
@@ -175,13 +172,19 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
 void list_nearest(const CudaContext& context, const SearchParams& p, const Tree& tree,
                   const SearchResult& out) {
+  // Without a radius, only the rows of small clouds are shorter than k.
+  Tree shared = tree;
+  int& longest = shared.plan.longest_in_lane;
+  if (p.k > longest && !p.has_radius) longest = 0;
+  if (longest > 0) list_nearest_in_lanes(context, p, tree, out, lesser<int64_t>(p.k, longest));
+  if (p.k <= longest) return;
   dispatch_probe(p, [&]<class P>(std::type_identity<P>) {
     using T = typename P::Scalar;
     launch(context,
            p.k <= kWarp       ? nearest_kernel<P, SortedLanes<T, 1>>
            : p.k <= 4 * kWarp ? nearest_kernel<P, SortedLanes<T, 4>>
                               : nearest_kernel<P, RowHeap<T>>,
-           {ceil_div(p.queries.size, kWarps), kWarps * kWarp}, p, tree, out);
+           {ceil_div(p.queries.size, kWarps), kWarps * kWarp}, p, shared, out);
   });
 }
 

@@ -1,0 +1,24 @@
+// What a radius search keeps between counting and listing, so that it walks the tree only once.
+#pragma once
+
+#include "common/cuda/launch.cuh"
+#include "neighbors/plan.h"
+
+namespace torch_ops::neighbors {
+
+constexpr int kWords = 4;  // of 32 candidates, in a batch
+using Words = Pack<uint32_t, kWords>;
+
+// A lane's share of a batch.
+struct Hits {
+  Words positions;  // of its candidate in each word
+  Words within;     // for its query, a bit for each candidate
+};
+
+struct alignas(128) KeptHits {  // of a group
+  Words positions[SearchPlan::kKeptBatches][kWarp];
+  Words within[SearchPlan::kKeptBatches][kWarp];
+  int batches;  // if there were more than fit, the group has to walk again
+};
+
+}  // namespace torch_ops::neighbors

@@ -1,0 +1,40 @@
+// How a GPU searches: sizes and chip in, kernels and the size of a group out.
+#pragma once
+
+#include "common/choice.h"
+
+namespace torch_ops::neighbors {
+
+struct SearchShape {
+  int64_t points, queries;
+  int coordinate_bytes;
+  bool searches_itself;
+  bool lists_within;  // as against the nearest
+};
+
+struct SortPlan {
+  static constexpr int kMostRuns = 16;
+
+  int run;            // the points that a block sorts at a time
+  bool uses_buckets;  // or else runs are merged
+};
+
+struct SearchPlan {
+  static constexpr int kKeptBatches = 8;  // by a group, from counting to listing
+
+  bool sorts_queries;
+  int group;            // the queries that share a walk, at most 32
+  int longest_in_lane;  // a longer row of the nearest takes a warp
+  int64_t kept_groups;  // the first so many keep their hits
+
+  std::string describe() const;
+};
+
+constexpr int longest_run(int coordinate_bytes) {
+  return 8192 / coordinate_bytes;
+}
+
+SortPlan plan_sort(int64_t points, int coordinate_bytes, const Overrides&);
+SearchPlan plan_search(const SearchShape&, const Chip&, const Overrides&);
+
+}  // namespace torch_ops::neighbors
