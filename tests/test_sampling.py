@@ -8,7 +8,7 @@ from conversions import compiled, exported, scripted
 from references import assert_matches, splits_of
 from test_neighbors import at_many_scales, lattice, random_cloud
 
-from torch_ops import farthest_point_sample, knn_interpolate, segment_reduce, voxel_downsample
+from torch_ops import farthest_point_sample, kernel_choices, knn_interpolate, segment_reduce, voxel_downsample
 
 
 def random_batch(rng):
@@ -20,6 +20,29 @@ def random_batch(rng):
 
 @pytest.mark.seeds(30)
 def test_random_farthest_points(seed, device):
+    check_random_farthest_points(seed, device)
+
+
+@pytest.mark.cuda
+@pytest.mark.seeds(30)
+def test_random_farthest_points_in_rounds(seed):
+    with kernel_choices(["rounds"]) as choices:
+        check_random_farthest_points(seed, "cuda")
+    assert set(choices) <= {"farthest_point_sample: kernel=rounds"}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("sizes", [[4096, 0, 700], [8192], [150_000], [9000, 1, 0, 20_000] * 10])
+@pytest.mark.parametrize("kind", ["even", "clustered", "ties"])
+def test_both_devices_take_the_same_points(kind, sizes, dtype):
+    points = torch.rand(sum(sizes), 3, dtype=dtype) * 2 - 1
+    points = {"even": points, "clustered": points**7, "ties": (points * 12).round()}[kind]
+    ours = farthest_point_sample(points.cuda(), None, 0.2, splits_of(sizes).cuda())[0]
+    assert torch.equal(ours.cpu(), farthest_point_sample(points, None, 0.2, splits_of(sizes))[0])
+
+
+def check_random_farthest_points(seed, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     points, sizes = random_batch(rng)
@@ -49,11 +72,12 @@ def test_a_ratio_is_rounded_up(ratio, counts, device):
     assert farthest_point_sample(points, None, ratio, row_splits)[1].diff().tolist() == counts
 
 
+@pytest.mark.parametrize(("size", "count"), [(300, 50), (9000, 50), (9000, 1)])
 @pytest.mark.parametrize("scale", [1e25, 1e-25])
-def test_farthest_points_beyond_the_range_of_the_squares(scale, device):
-    points = scale * torch.rand(300, 3)
-    expected, _ = references.farthest_points(points.double(), [50], splits_of([300]), [0])
-    assert torch.equal(farthest_point_sample(points.to(device), 50)[0].cpu(), expected)
+def test_farthest_points_beyond_the_range_of_the_squares(scale, size, count, device):
+    points = scale * torch.rand(size, 3)
+    expected, _ = references.farthest_points(points.double(), [count], splits_of([size]), [7])
+    assert torch.equal(farthest_point_sample(points.to(device), count, start=7)[0].cpu(), expected)
     with pytest.raises(RuntimeError, match="within the range of float64"):
         farthest_point_sample(1e200 * torch.rand(9, 3, device=device).double(), 5)
 

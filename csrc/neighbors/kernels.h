@@ -89,6 +89,10 @@ void trim_counts(const CudaContext&, const SearchParams&, const Tree&, int64_t* 
 void sum_counts(const CpuContext&, int64_t* counts, int64_t rows);
 void sum_counts(const CudaContext&, int64_t* counts, int64_t rows);
 
+// The rows + 1 splits of rows that have k edges each.
+void even_splits(const CpuContext&, int64_t* splits, int64_t rows, int64_t k);
+void even_splits(const CudaContext&, int64_t* splits, int64_t rows, int64_t k);
+
 // Rows in the tree's order. A row that is too short for its edges gets the first of them.
 void list_within(const CpuContext&, const SearchParams&, const Tree&, const SearchResult&);
 void list_within(const CudaContext&, const SearchParams&, const Tree&, const SearchResult&);

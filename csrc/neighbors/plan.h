@@ -13,7 +13,8 @@ struct SearchShape {
 };
 
 struct SortPlan {
-  static constexpr int kMostRuns = 16;
+  static constexpr int kShortRun = 1024;
+  static constexpr int kMostRuns = 32;
 
   int run;            // the points that a block sorts at a time
   bool uses_buckets;  // or else runs are merged
@@ -23,15 +24,17 @@ struct SearchPlan {
   static constexpr int kKeptBatches = 8;  // by a group, from counting to listing
 
   bool sorts_queries;
-  int group;            // the queries that share a walk, at most 32
-  int longest_in_lane;  // a longer row of the nearest takes a warp
-  int64_t kept_groups;  // the first so many keep their hits
+  int group;                       // the queries that share a walk, at most 32
+  int longest_in_lane;             // a longer row of the nearest takes a warp
+  int64_t kept_groups;             // the first so many keep their hits
+  int t_few, t_prefetch, t_chunk;  // TUNE
 
   std::string describe() const;
 };
 
 constexpr int longest_run(int coordinate_bytes) {
-  return 8192 / coordinate_bytes;
+  return coordinate_bytes == 4 ? 1792
+                               : 1280;  // odd numbers to a thread, for the banks, in under 64 KB
 }
 
 SortPlan plan_sort(int64_t points, int coordinate_bytes, const Overrides&);

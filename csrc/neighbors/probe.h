@@ -79,13 +79,25 @@ struct Probe {
   }
 
   TORCH_OPS_HD T distance(T x, T y, T z) const {
-    const auto along = [&](int a, T d) {
-      return kPeriodic ? smaller(std::fabs(d), period[a] - std::fabs(d)) : d;
-    };
-    return norm(along(0, x - at[0]), along(1, y - at[1]), along(2, z - at[2]));
+    return norm(along(0, x), along(1, y), along(2, z));
   }
   TORCH_OPS_HD T distance(const Leaf<T>& leaf, int s) const {
     return distance(leaf.at[0][s], leaf.at[1][s], leaf.at[2][s]);
+  }
+
+  TORCH_OPS_HD T distance(const Spot<T>& spot) const {
+    return distance(spot.at[0], spot.at[1], spot.at[2]);
+  }
+
+  // With fused products, which is quicker. It is at most loosened(distance(x, y, z)).
+  TORCH_OPS_HD T rough_distance(T x, T y, T z) const {
+    if (!kIsSquared) return distance(x, y, z);
+    x = along(0, x), y = along(1, y), z = along(2, z);
+    return std::fma(z, z, std::fma(y, y, x * x));
+  }
+  TORCH_OPS_HD static T loosened(T distance) {
+    using Limits = std::numeric_limits<T>;
+    return distance * (1 + 8 * Limits::epsilon()) + 4 * Limits::denorm_min();
   }
 
   // From any query in the box [low, high] to any point in the box [from, to].
@@ -112,6 +124,9 @@ struct Probe {
   // Whether the point is dropped, or every point of the box is for lying on the query.
   TORCH_OPS_HD bool ignores(const Leaf<T>& leaf, int s) const {
     return (ignore & is_query(leaf.at, s)) | (leaf.index[s] == self);
+  }
+  TORCH_OPS_HD bool ignores(const Spot<T>& spot) const {
+    return (ignore & is_at(spot.at[0], spot.at[1], spot.at[2])) | (spot.index == self);
   }
   TORCH_OPS_HD bool ignores(const Node<T>& node, int s) const {
     return ignore && (is_query(node.low, s) & is_query(node.high, s));
@@ -156,6 +171,11 @@ struct Probe {
   }
 
  private:
+  TORCH_OPS_HD T along(int a, T x) const {
+    const T d = x - at[a];
+    return kPeriodic ? smaller(std::fabs(d), period[a] - std::fabs(d)) : d;
+  }
+
   TORCH_OPS_HD static T larger(T a, T b) {
 #ifdef __CUDA_ARCH__
     return fmax(a, b);
@@ -198,12 +218,10 @@ TORCH_OPS_HD const Node<T>& node_of(const Tree& tree, int level, uint32_t n) {
   return static_cast<const Node<T>*>(tree.nodes[level])[n];
 }
 
-// The point at a sorted position, without its cloud.
+// The point at a sorted position, on a GPU.
 template <class T>
-TORCH_OPS_HD Point<T> point_at(const Tree& tree, uint32_t position) {
-  const Leaf<T>& leaf = leaf_of<T>(tree, position / kFan);
-  const uint32_t s = position % kFan;
-  return {{leaf.at[0][s], leaf.at[1][s], leaf.at[2][s]}, leaf.index[s], 0};
+TORCH_OPS_HD Spot<T> spot_at(const Tree& tree, uint32_t position) {
+  return static_cast<const Spot<T>*>(tree.nodes[0])[position];
 }
 
 // Calls body(std::type_identity<P>) with the Probe type P for a search.

@@ -28,4 +28,11 @@ struct TrimCount {
   }
 };
 
+struct EvenSplits {
+  int64_t* splits;
+  int64_t k;
+
+  TORCH_OPS_HD void operator()(int64_t row) const { splits[row] = row * k; }
+};
+
 }  // namespace torch_ops::neighbors

@@ -128,8 +128,8 @@ SearchParams params_of(const Search& s, Metric metric, bool waits, int64_t* faul
 
 ThreeTensors run_search(const Search& s, Metric metric) {
   Launcher launcher(s.points.device());
-  const bool size_is_known =
-      s.capacity || (!s.radius && !s.ignore_query_point && !s.points_row_splits);
+  const bool rows_are_even = !s.radius && !s.ignore_query_point && !s.points_row_splits;
+  const bool size_is_known = s.capacity || rows_are_even;
   TORCH_CHECK(size_is_known || launcher.can_wait(),
               "the size of this search's result depends on the data, so it cannot be captured in a "
               "CUDA graph: give radius_search a capacity, or search outside the graph");
@@ -147,9 +147,13 @@ ThreeTensors run_search(const Search& s, Metric metric) {
   bool needs_float64 = false;
   launcher([&](const auto& context) {
     const Tree tree = build_tree(context, params);
-    count_neighbors(context, counting_params(params), tree, splits);
-    if (s.exclude_self || s.max_neighbors) trim_counts(context, params, tree, splits);
-    sum_counts(context, splits, rows);
+    if (rows_are_even && !s.period) {  // counting also checks the period
+      even_splits(context, splits, rows, params.k);
+    } else {
+      count_neighbors(context, counting_params(params), tree, splits);
+      if (s.exclude_self || s.max_neighbors) trim_counts(context, params, tree, splits);
+      sum_counts(context, splits, rows);
+    }
     int64_t edges = params.k * rows;
     if (waits) {
       const Status status = fetch(context, reinterpret_cast<const Status*>(splits + rows));

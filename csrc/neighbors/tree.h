@@ -20,11 +20,31 @@ struct Point {
   int32_t cloud;
 };
 
+// A point whose cloud is known, which a GPU loads at once.
+template <class T>
+struct alignas(16) Spot {
+  T at[3];
+  int32_t index;
+};
+
 // Slots are the fastest axis: one for each lane of a warp or of a SIMD register.
 template <class T>
 struct Leaf {
   T at[3][kFan];
   int32_t index[kFan];
+
+  void set(int slot, const Spot<T>& spot) {
+    for (int a = 0; a < 3; ++a) at[a][slot] = spot.at[a];
+    index[slot] = spot.index;
+  }
+};
+
+// The GPU's, since it also gathers single points.
+template <class T>
+struct PackedLeaf {
+  Spot<T> spots[kFan];
+
+  TORCH_OPS_HD void set(int slot, const Spot<T>& spot) { spots[slot] = spot; }
 };
 
 template <class T>
@@ -70,7 +90,7 @@ TORCH_OPS_HD inline int64_t nodes_at(int level, int64_t points) {
 }
 
 // Fills in the tree, one level after the other: a slot's box is the join of its child's slots.
-template <class T>
+template <class T, class Leaves = Leaf<T>>
 struct TreeBuilder {
   Tree tree;
   const Point<T>* sorted;
@@ -81,7 +101,7 @@ struct TreeBuilder {
       : tree{.levels = 0, .nodes = {}, .queries = queries, .plan = {}, .hits = nullptr},
         sorted(points),
         size(count) {
-    tree.nodes[0] = context.scratch<Leaf<T>>(nodes_at(0, size));
+    tree.nodes[0] = context.scratch<Leaves>(nodes_at(0, size));
     do {
       ++tree.levels;
       tree.nodes[tree.levels] = context.scratch<Node<T>>(nodes_at(tree.levels, size));
@@ -103,9 +123,8 @@ struct TreeBuilder {
       for (int a = 0; a < 3; ++a) box.low[a] = box.high[a] = point.at[a];
       box.first = point.index;
     }
-    Leaf<T>& leaf = static_cast<Leaf<T>*>(tree.nodes[0])[child];
-    for (int a = 0; a < 3; ++a) leaf.at[a][slot] = box.low[a];
-    leaf.index[slot] = box.first;
+    static_cast<Leaves*>(tree.nodes[0])[child].set(
+        slot, {{box.low[0], box.low[1], box.low[2]}, box.first});
     return box;
   }
 
@@ -152,19 +171,6 @@ struct ZOrder {
   }
 };
 
-// How many of the points sorted(0) to sorted(size - 1) come before `point`.
-template <class T, class Sorted>
-TORCH_OPS_HD uint32_t count_before(const Point<T>& point, uint32_t size, const Sorted& sorted) {
-  uint32_t before = 0;
-  while (before < size) {
-    const uint32_t middle = (before + size) / 2;
-    const bool is_before = ZOrder<T>{}(sorted(middle), point);
-    before = is_before ? middle + 1 : before;
-    size = is_before ? size : middle;
-  }
-  return before;
-}
-
 // The period of an axis, or infinity if it is open or bad.
 template <class T>
 TORCH_OPS_HD T period_of(const void* period, int64_t at) {
@@ -179,6 +185,13 @@ TORCH_OPS_HD bool is_extreme(T x) {
   constexpr T kLargest = sizeof(T) == 4 ? 0x1p61 : 0x1p509;
   constexpr T kLeast = sizeof(T) == 4 ? 0x1p-39 : 0x1p-458;
   return std::fabs(x) > kLargest || (x != 0 && std::fabs(x) < kLeast);
+}
+
+// Exact. It is long, and seldom needed.
+template <class T>
+[[gnu::noinline]] TORCH_OPS_HD T wrapped(T x, T period) {
+  x = std::remainder(x, period);
+  return x == period / 2 ? -x : x;
 }
 
 // Turns row i of a position array into a Point within half a period of the origin, and checks it.
@@ -203,17 +216,18 @@ struct LoadPoints {
   TORCH_OPS_HD void operator()(int64_t i) const { out[i] = read(i); }
 
   TORCH_OPS_HD Point<T> read(int64_t i) const {
+    const T* given = static_cast<const T*>(from.positions) + 3 * i;
+    const T at[3] = {given[0], given[1], given[2]};
     Point<T> point{.at = {}, .index = static_cast<int32_t>(i), .cloud = 0};
     // Broken splits leave a point without a cloud, and the result is then thrown away.
     if (from.members.splits.data != nullptr)
       point.cloud = static_cast<int32_t>(greater<int64_t>(from.members.row_of(i), 0));
     for (int a = 0; a < 3; ++a) {
-      T x = static_cast<const T*>(from.positions)[3 * i + a];
+      T x = at[a];
       if (!std::isfinite(x)) report_fault(fault, i);
       if (const T length = period_of<T>(period, point.cloud * period_stride + a);
           length < Box<T>::kFar) {
-        x = std::remainder(x, length);  // exact
-        if (x == length / 2) x = -x;
+        x = wrapped(x, length);
       }
       if (is_extreme(x)) report_fault(extreme, 0);
       if (std::isfinite(x) && x != 0) point.at[a] = x;  // -0 becomes +0, for ZOrder

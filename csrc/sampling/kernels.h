@@ -5,6 +5,7 @@
 
 namespace torch_ops::sampling {
 
+// The positions and the index are on the device, and all else on the host.
 struct FarthestParams {
   DType dtype;            // Float or Double
   const void* positions;  // [points, 3]
@@ -20,6 +21,16 @@ struct FarthestParams {
 };
 
 void farthest_points(const CpuContext&, const FarthestParams&);
+void farthest_points(const CudaContext&, const FarthestParams&);
+
+// For a sample of a cloud that has extreme coordinates. float64 has no fallback, and so takes a
+// distance of 0 for a duplicate's.
+template <class T>
+TORCH_OPS_HD bool is_out_of_range(T distance) {
+  using Limits = std::numeric_limits<T>;
+  return distance >= Limits::max() ||
+         (distance < Limits::min() && (sizeof(T) == 4 || distance != 0));
+}
 
 // The coordinates of each point's voxel. A cloud of fewer axes gets zeros.
 struct CellParams {

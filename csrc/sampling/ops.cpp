@@ -83,16 +83,18 @@ Tensor sample_splits(const Farthest& f, const Tensor& splits, const Tensor& star
 
 Tensor run_farthest(const Tensor& points, const Tensor& splits, const Tensor& out_splits,
                     const Tensor& starts) {
-  Tensor index =
-      at::empty({out_splits.const_data_ptr<int64_t>()[starts.numel()]}, splits.options());
+  Tensor index = new_output({out_splits.const_data_ptr<int64_t>()[starts.numel()]},
+                            points.options().dtype(at::kLong));
   int64_t bad_point = kNoFault;
   int64_t out_of_range = kNoFault;
   const Tensor positions = neighbors::with_three_axes(points).contiguous();
-  farthest_points(
-      CpuContext{},
-      {dtype_of(points), positions.const_data_ptr(), starts.numel(),
-       splits.const_data_ptr<int64_t>(), out_splits.const_data_ptr<int64_t>(),
-       starts.const_data_ptr<int64_t>(), index.data_ptr<int64_t>(), &bad_point, &out_of_range});
+  Launcher(points.device())([&](const auto& context) {
+    farthest_points(
+        context,
+        {dtype_of(points), positions.const_data_ptr(), starts.numel(),
+         splits.const_data_ptr<int64_t>(), out_splits.const_data_ptr<int64_t>(),
+         starts.const_data_ptr<int64_t>(), index.data_ptr<int64_t>(), &bad_point, &out_of_range});
+  });
   neighbors::refuse_position("points", positions, bad_point);
   if (out_of_range == kNoFault) return index;
   TORCH_CHECK(points.scalar_type() == at::kFloat,
@@ -102,7 +104,6 @@ Tensor run_farthest(const Tensor& points, const Tensor& splits, const Tensor& ou
   return run_farthest(points.to(at::kDouble), splits, out_splits, starts);
 }
 
-// The kernel is the CPU's, so the points of a GPU come to the host.
 Tensors farthest_op(const Farthest& f) {
   const int64_t clouds = check_farthest(f).expect_int();
   refuse_capture(f.points, "farthest_point_sample");
@@ -112,8 +113,8 @@ Tensors farthest_op(const Farthest& f) {
   if (f.row_splits) segments::check_splits_data("row_splits", splits, size);
   const Tensor starts = f.start ? by_cloud(*f.start, clouds) : splits.new_zeros({clouds});
   const Tensor out_splits = sample_splits(f, splits, starts);
-  const Tensor index = run_farthest(f.points.cpu(), splits, out_splits, starts);
-  return {index.to(f.points.device()), out_splits.to(f.points.device())};
+  const Tensor on_device = out_splits.to(f.points.device());
+  return {run_farthest(f.points, splits, out_splits, starts), on_device};
 }
 
 // As with the search, only Python can give the results' sizes, and this brings the checks to

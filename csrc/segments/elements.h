@@ -88,7 +88,8 @@ struct FindFaults {
       const bool ends = i == lists.rows ? split == lists.entries : split <= lists.entries;
       if (!starts || !(ends || lists.has_spare_room())) report_fault(&p.faults[0], i);
     }
-    if (lists.index.data != nullptr && i < lists.used() && lists.column(i) < 0) {
+    if (lists.index.data != nullptr && i < lists.entries && lists.column(i) < 0 &&
+        i < lists.used()) {
       report_fault(&p.faults[1], i);
     }
   }

@@ -124,6 +124,14 @@ __device__ inline int64_t global_thread_id() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }
 
+// The block's dynamic shared memory, uninitialised.
+template <class T>
+__device__ T& dynamic_shared() {
+  static_assert(alignof(T) <= 128);
+  extern __shared__ __align__(128) char dynamic_memory[];
+  return *reinterpret_cast<T*>(dynamic_memory);
+}
+
 __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

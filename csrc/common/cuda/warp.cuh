@@ -28,6 +28,15 @@ __device__ T sum_lanes(T value, int lanes, int first = 1, unsigned callers = kAl
   return reduce_lanes(value, cg::plus<T>(), lanes, first, callers);
 }
 
+// One loop for all of them, so that their shuffles overlap.
+template <class T, int N>
+__device__ Pack<T, N> sum_lanes(Pack<T, N> values, int lanes, int first = 1) {
+  for (int step = first; step < lanes; step *= 2) {
+    for (T& value : values.at) value += __shfl_xor_sync(kAllLanes, value, step);
+  }
+  return values;
+}
+
 // The least or greatest of all lanes' values, none of which is NaN. From sm_80 on, one instruction
 // reduces integers, so floats are made into integers of the same order.
 template <template <class> class Op, class T>
@@ -64,6 +73,20 @@ __device__ inline int take_last(unsigned& members) {
   const int last = 31 - __clz(members);
   members ^= 1U << last;
   return last;
+}
+
+// The first n in [0, size) for which is_before(n) is false, or else `size`. Its lanes do not
+// diverge.
+template <class IsBefore>
+__device__ uint32_t partition_point(uint32_t size, const IsBefore& is_before) {
+  uint32_t first = 0;
+  while (first < size) {
+    const uint32_t middle = (first + size) / 2;
+    const bool goes_on = is_before(middle);
+    first = goes_on ? middle + 1 : first;
+    size = goes_on ? size : middle;
+  }
+  return first;
 }
 
 // Inclusive sums within groups of adjacent lanes, given each lane's rank in its group. Cooperative

@@ -4,8 +4,9 @@
 // give float32's accuracy. b is split beforehand. a passes once through a ring of shared-memory
 // stages and is split in registers, so the product takes as long as reading a.
 //
-// TF32 ends at 2^-136, where float32 goes on to 2^-149. So a row's part of a stage of a, or a whole
-// stage of b, is lifted by a power of two if all of it is tiny, and its sums are brought back.
+// TF32 ends at 2^-136, where float32 goes on to 2^-149. So a stage of b is lifted by a power of two
+// if all of it is tiny, and a warp that finds a tiny part of a multiplies that stage without tensor
+// cores.
 #pragma once
 
 #include "common/cuda/wgmma.cuh"
@@ -25,6 +26,12 @@ constexpr float kLift = 0x1p24F;
 struct Parts {
   Pack<float, 4> high[kColumns][kDepth / 4];
   Pack<float, 4> low[kColumns][kDepth / 4];
+
+  __device__ float value(int k, int column) const {
+    const int quad = k / 4 ^ column % 8;
+    const float rest = low[column][quad].at[k % 4];
+    return high[column][quad].at[k % 4] + __uint_as_float(__float_as_uint(rest) & ~1U);
+  }
 };
 
 struct alignas(1024) Stage {
@@ -59,13 +66,13 @@ __device__ inline float truncated(float x) {
   return __uint_as_float(__float_as_uint(x) & 0xffffe000U);
 }
 
-// Whether a number is at least 2^-63, or one of those whose joint bits these are.
+// Whether a number is at least 2^-95, or one of those whose joint bits these are.
 __device__ inline bool is_sizable(uint32_t bits) {
-  return (bits & 0x60000000U) != 0;
+  return (bits & 0x70000000U) != 0;
 }
 
 __device__ inline bool is_tiny(uint32_t bits) {
-  return (bits << 1) - 1 < 0x40000000U - 1;  // neither sizable nor 0
+  return (bits << 1) - 1 < 0x20000000U - 1;  // neither sizable nor 0
 }
 
 // A block takes a stage, and a thread four of its entries. It runs beside the end of the kernel
@@ -153,43 +160,26 @@ __global__ void __launch_bounds__(kThreads, 1)
     const Stage& stage = stages[step % kStages];
     pipeline.wait_until_filled(step);
     __syncwarp();
-    float high[4][4], low[4][4];
-    uint32_t bits[2] = {};
-#pragma unroll
-    for (int quad = 0; quad < kDepth / 4; ++quad) {
-      Pack<float, 2> pair;
+    // Of the lane's two rows.
+    const auto a_at = [&](int quad, int k) {
       if constexpr (kTransposed) {
-        const int k = 4 * quad + member;
-        pair = *reinterpret_cast<const Pack<float, 2>*>(stage.a + (row / 32 * 32 + k) * 32 +
+        k += 4 * quad;
+        return *reinterpret_cast<const Pack<float, 2>*>(stage.a + (row / 32 * 32 + k) * 32 +
                                                         (row % 32 ^ k % 8 * 4));
       } else {
-        const float* at = stage.a + row * kDepth + (quad ^ group) * 4 + member;
-        pair = {at[0], at[kOtherRow * kDepth]};
+        const float* at = stage.a + row * kDepth + (quad ^ group) * 4 + k;
+        return Pack<float, 2>{at[0], at[kOtherRow * kDepth]};
       }
+    };
+    float high[4][4], low[4][4];  // wgmma drops the low bits of `high` by itself
+#pragma unroll
+    for (int quad = 0; quad < kDepth / 4; ++quad) {
+      const Pack<float, 2> pair = a_at(quad, member);
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
-        low[quad / 2][quad % 2 * 2 + side] = pair.at[side];
-        bits[side] |= __float_as_uint(pair.at[side]);
+        high[quad / 2][quad % 2 * 2 + side] = pair.at[side];
+        low[quad / 2][quad % 2 * 2 + side] = pair.at[side] - truncated(pair.at[side]);
       }
-    }
-    const bool b_is_lifted = (__float_as_uint(stage.b.low[0][0].at[0]) & 1) != 0;
-    const bool has_lifts = __any_sync(kAllLanes, b_is_lifted | is_tiny(bits[0]) | is_tiny(bits[1]));
-    int lifts = 0;  // a bit for each side, and one for b
-    if (has_lifts) {
-      lifts = b_is_lifted ? 4 : 0;
-#pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        if ((__ballot_sync(kAllLanes, is_sizable(bits[side])) >> 4 * group & 15) == 0)
-          lifts |= 1 << side;
-#pragma unroll
-        for (int quad = 0; quad < kDepth / 4; ++quad)
-          low[quad / 2][quad % 2 * 2 + side] *= (lifts >> side & 1) != 0 ? kLift : 1;
-      }
-    }
-#pragma unroll
-    for (int at = 0; at < 16; ++at) {
-      high[at / 4][at % 4] = truncated(low[at / 4][at % 4]);
-      low[at / 4][at % 4] -= high[at / 4][at % 4];
     }
     // Tensor cores truncate as they sum. So the small products go first, and each stage starts from
     // zero and is added to the totals with proper rounding.
@@ -204,16 +194,26 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
     for (int k = 0; k < 4; ++k) wgmma(sums, high[k], b_high + 2 * k, true);
     wgmma_commit();
-    wgmma_wait_all(sums);
-    pipeline.release(step);
-    const auto drop = [&](int bit) { return (lifts >> bit & 1) != 0 ? 1 / kLift : 1; };
-    if (has_lifts) {
+    uint32_t bits[2] = {};
 #pragma unroll
-      for (int at = 0; at < 32; ++at) totals[at] += sums[at] * (drop(at / 2 % 2) * drop(2));
+    for (int at = 0; at < 16; ++at) bits[at % 2] |= __float_as_uint(high[at / 4][at % 4]);
+    const bool has_tiny = __any_sync(kAllLanes, is_tiny(bits[0]) | is_tiny(bits[1]));
+    const float scale = (__float_as_uint(stage.b.low[0][0].at[0]) & 1) != 0 ? 1 / kLift : 1;
+    wgmma_wait_all(sums);
+    if (has_tiny) {
+#pragma unroll 1
+      for (int k = 0; k < kDepth; ++k) {
+        const Pack<float, 2> pair = a_at(k / 4, k % 4);
+#pragma unroll
+        for (int at = 0; at < 32; ++at)
+          totals[at] +=
+              pair.at[at / 2 % 2] * (stage.b.value(k, at / 4 * 8 + 2 * member + at % 2) * scale);
+      }
     } else {
 #pragma unroll
-      for (int at = 0; at < 32; ++at) totals[at] += sums[at];
+      for (int at = 0; at < 32; ++at) totals[at] += sums[at] * scale;
     }
+    pipeline.release(step);
     // The others have most likely left the stage before this one.
     if (threadIdx.x == 0 && step > 0 && step - 1 + kStages < steps) load(step - 1 + kStages);
   }

@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(kThreads, 4)
       for (int at = 0; at < kInFlight * kPack; ++at)
         sums.at[at % kPack] += factors[at / kPack] * widen(gathered[at / kPack].at[at % kPack]);
     }
-    for (A& sum : sums.at) sum = sum_lanes(sum, lanes, across);
+    sums = sum_lanes(sums, lanes, across);
     if (r < 0 || (lane_id() & (lanes - 1)) >= across) return;
     if (rows.is_tail(r) || rows.is_head(r)) {
       *reinterpret_cast<Pack<A, kPack>*>((rows.is_tail(r) ? parts.tails : parts.heads) +

@@ -98,6 +98,10 @@ void sum_counts(const CpuContext& /*context*/, int64_t* counts, int64_t rows) {
   std::exclusive_scan(counts, counts + rows + 1, counts, int64_t{0});
 }
 
+void even_splits(const CpuContext& context, int64_t* splits, int64_t rows, int64_t k) {
+  for_each(context, rows + 1, EvenSplits{splits, k});
+}
+
 void list_within(const CpuContext& /*context*/, const SearchParams& p, const Tree& tree,
                  const SearchResult& out) {
   for_each_query(p, tree, [&](const auto& probe, const auto& within) {

@@ -35,33 +35,32 @@ class GroupWalk {
         tree_(tree),
         memory_(memory),
         probe_(probe),
-        columns_(&leaf_of<T>(tree, 0).at[0][lane_id()]),
+
         waiting_(__ballot_sync(kAllLanes, walks && probe.begin < probe.end)) {}
 
   // From now on a batch holds one leaf at most.
   __device__ void keep_leaves_apart() { enough_ = 1; }
 
-  // `limit` is the largest distance that this lane still wants. enters(node, s, level, slot,
-  // entered) says whether it enters slot s of a node, the `slot`-th of its level.
+  // This lane wants what comes before `limit`. enters(node, s, level, slot, entered) says whether
+  // it enters slot s of a node, the `slot`-th of its level.
   template <class Enters>
-  __device__ Batch next(T limit, const Enters& enters) {
+  __device__ Batch next(Candidate<T> limit, const Enters& enters) {
     __syncwarp();
     if (size_ > kBatch) memory_.positions[lane_id()] = memory_.positions[kBatch + lane_id()];
     size_ = max(size_ - kBatch, 0);
     if (size_ == 0) queries_ = 0;
     __syncwarp();
-    if (kNearestFirst) reach_ = greatest_of_lanes(holds_this_lane(boxed_) ? limit : T(0));
+    if (kNearestFirst) find_reach(limit);
 
     unsigned last = 0;
     while (size_ < enough_) {
       if (open_ != 0 && level_ == 1) {
-        do {
-          last = sift(pick(), enters);
-        } while (open_ != 0 && size_ < enough_);
+        last = sift_leaves(enters);
         continue;
       }
       if (open_ != 0) {
-        const int s = pick();
+        const int s = next_slot();
+        open_ ^= 1U << s;
         const uint32_t slot = number_ * kFan + s;
         const unsigned lanes =
             __ballot_sync(kAllLanes, enters(*node_, s, level_, slot, holds_this_lane(entered_)));
@@ -101,7 +100,20 @@ class GroupWalk {
     number_ = common.begin >> 5 >> 5 * level_;
   }
 
-  __device__ void open_node(T limit) {
+  __device__ void find_reach(Candidate<T> limit) {
+    const bool is_in = holds_this_lane(boxed_);
+    reach_.distance = greatest_of_lanes(is_in ? limit.distance : T(0));
+    if constexpr (kNearestFirst)
+      reach_.index =
+          greatest_of_lanes(is_in && limit.distance == reach_.distance ? limit.index : 0);
+  }
+
+  __device__ bool is_in_reach(T distance, int32_t index) const {
+    return (distance <= reach_.distance) &
+           (!kNearestFirst | (distance < reach_.distance) | (index < reach_.index));
+  }
+
+  __device__ void open_node(Candidate<T> limit) {
     if (entered_ != boxed_) {
       boxed_ = entered_;
       const bool is_in = holds_this_lane(boxed_);
@@ -109,13 +121,16 @@ class GroupWalk {
         low_[a] = least_of_lanes(is_in ? probe_.at[a] : Box<T>::kFar);
         high_[a] = greatest_of_lanes(is_in ? probe_.at[a] : -Box<T>::kFar);
       }
-      reach_ = greatest_of_lanes(is_in ? limit : T(0));
+      find_reach(limit);
     }
     node_ = &node_of<T>(tree_, level_, number_);
     const int s = lane_id();
-    open_ = __ballot_sync(kAllLanes, common.in_cloud(level_, number_ * kFan + s) &
-                                         (common.nearest(*node_, s, low_, high_) <= reach_));
+    open_ = __ballot_sync(kAllLanes,
+                          common.in_cloud(level_, number_ * kFan + s) &
+                              is_in_reach(common.nearest(*node_, s, low_, high_), node_->first[s]));
     if constexpr (kNearestFirst) {
+      rank_ = s;
+      if (__popc(open_) < 2) return;
       const int middle = (__ffs(entered_) + 30 - __clz(entered_)) / 2;
       for (int a = 0; a < 3; ++a) common.at[a] = __shfl_sync(kAllLanes, probe_.at[a], middle);
       memory_.ranks[level_][s] = rank_ = (common.remoteness(*node_, s) & ~(kFan - 1)) | s;
@@ -127,37 +142,48 @@ class GroupWalk {
     node_ = &node_of<T>(tree_, level_, number_);
     open_ = greatest_of_lanes(lane_id() == level_ ? saved_open_ : 0);
     entered_ = greatest_of_lanes(lane_id() == level_ ? saved_entered_ : 0);
-    if constexpr (kNearestFirst) rank_ = memory_.ranks[level_][lane_id()];
+    if (kNearestFirst && open_ != 0) rank_ = memory_.ranks[level_][lane_id()];
   }
 
-  __device__ int pick() {
-    const int s = kNearestFirst ? least_of_lanes(holds_this_lane(open_) ? rank_ : ~0U) % kFan
-                                : __ffs(open_) - 1;
-    open_ ^= 1U << s;
-    return s;
+  __device__ int next_slot() const {
+    return kNearestFirst ? least_of_lanes(holds_this_lane(open_) ? rank_ : ~0U) % kFan
+                         : (__ffs(open_) - 1) % static_cast<unsigned>(kFan);
   }
 
-  // Adds a leaf's candidates, and returns the queries that entered it. Its points are loaded before
-  // that is known, so that the two waits overlap.
+  // Adds the candidates of the node's leaves until there are enough, and returns the queries of the
+  // last. A leaf is loaded while the one before is tested. Asking the queries about it costs more
+  // than a few candidates do.
   template <class Enters>
-  __device__ unsigned sift(int s, const Enters& enters) {
-    const uint32_t leaf = number_ * kFan + s, position = leaf * kFan + lane_id();
-    const T* own = columns_ + size_t{leaf} * (sizeof(Leaf<T>) / sizeof(T));
-    const T at[3] = {own[0], own[kFan], own[2 * kFan]};
-    const unsigned queries = __ballot_sync(kAllLanes, enters(*node_, s, 1, leaf, true)) & entered_;
-    const bool passes = (queries != 0) & (position - common.begin < common.end - common.begin) &
-                        (common.nearest(at, at, low_, high_) <= reach_);
-    const unsigned passing = __ballot_sync(kAllLanes, passes);
-    if (passes) memory_.positions[size_ + rank_among(passing)] = position;
-    size_ += __popc(passing);
-    if (passing != 0) queries_ |= queries;
+  __device__ unsigned sift_leaves(const Enters& enters) {
+    const uint32_t first = number_ * kFan * kFan + lane_id();
+    unsigned queries;
+    int s = next_slot();
+    Spot<T> spot = spot_at<T>(tree_, first + s * kFan);
+    do {
+      open_ ^= 1U << s;
+      const int following = open_ != 0 ? next_slot() : s;
+      const Spot<T> later = spot_at<T>(tree_, first + following * kFan);
+      const uint32_t position = first + s * kFan;
+      const bool passes = (position - common.begin < common.end - common.begin) &
+                          is_in_reach(common.nearest(spot.at, spot.at, low_, high_), spot.index);
+      const unsigned passing = __ballot_sync(kAllLanes, passes);
+      const int count = __popc(passing);
+      if (passes) memory_.positions[size_ + rank_among(passing)] = position;
+      queries = count > 0 ? entered_ : 0;
+      if (count > tree_.plan.t_few)
+        queries &= __ballot_sync(kAllLanes, enters(*node_, s, 1, position / kFan, true));
+      if (queries == 0) __syncwarp();  // the next leaf takes their places
+      size_ += queries != 0 ? count : 0;
+      queries_ |= queries;
+      s = following, spot = later;
+    } while (open_ != 0 && size_ < enough_);
     return queries;
   }
 
   const Tree& tree_;
   Memory& memory_;
   const P& probe_;
-  const T* columns_;  // this lane's x in the first leaf
+
   unsigned waiting_;  // queries whose cloud has not been started
   int enough_ = kBatch;
   int size_ = 0;  // of the batch so far
@@ -172,7 +198,8 @@ class GroupWalk {
   unsigned saved_open_ = 0, saved_entered_ = 0;  // lane l keeps those of level l
 
   unsigned boxed_ = 0;  // the queries that the box is around
-  T low_[3] = {}, high_[3] = {}, reach_ = 0;
+  T low_[3] = {}, high_[3] = {};
+  Candidate<T> reach_;  // the last of their limits
 };
 
 }  // namespace torch_ops::neighbors

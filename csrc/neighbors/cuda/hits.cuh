@@ -18,6 +18,7 @@ struct Hits {
 struct alignas(128) KeptHits {  // of a group
   Words positions[SearchPlan::kKeptBatches][kWarp];
   Words within[SearchPlan::kKeptBatches][kWarp];
+  int counts[kWarp];
   int batches;  // if there were more than fit, the group has to walk again
 };
 

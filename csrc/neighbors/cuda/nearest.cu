@@ -122,9 +122,9 @@ __device__ __forceinline__ void visit(const P& probe, const Tree& tree, uint32_t
   Candidate<T> mine{0, 0};  // above the tree's top, only the first slot is in the cloud
   uint32_t closeness = 0;
   if constexpr (kLevel == 0) {
-    const Leaf<T>& leaf = leaf_of<T>(tree, n);
-    mine = {probe.distance(leaf, s), leaf.index[s]};
-    open &= !probe.ignores(leaf, s);
+    const Spot<T> spot = spot_at<T>(tree, n * kFan + s);
+    mine = {probe.distance(spot), spot.index};
+    open &= !probe.ignores(spot);
     closeness = ~bit_cast<uint32_t>(static_cast<float>(mine.distance));
   } else if (kLevel <= tree.levels) {
     const Node<T>& node = node_of<T>(tree, kLevel, n);

@@ -65,9 +65,8 @@ struct Nearest {
   using Keys = Key<T>[kWarp + 1];
 
   struct Memory {
-    Pack<T, kStep> at[3][kBatch / kStep];  // of the batch
-    Pack<int32_t, kStep> index[kBatch / kStep];
-    Key<T> queue[kChunk + kStep - 1][kWarp];
+    alignas(kStep * sizeof(T)) T at[3][kBatch];  // of the batch
+    uint32_t queue[kChunk + kStep - 1][kWarp];   // sorted positions
     typename Walk::Memory walk;
   };
 
@@ -88,67 +87,66 @@ struct Nearest {
   }
 
   __device__ void queue_seeds(uint32_t first) {
-#pragma unroll 4
-    for (int n = 0; n < kChunk; ++n) {
-      Key<T> key;
-      if (const uint32_t position = seed + first + n; first + n < seeds) {
-        const Leaf<T>& leaf = leaf_of<T>(tree, position / kFan);
-        const int s = position % kFan;
-        const Key<T> found{leaf.index[s], probe.distance(leaf, s)};
-        if (!probe.ignores(leaf, s)) key = found;
-      }
-      memory.queue[n][lane_id()] = key;
-    }
-    queued = kChunk;
+    for (int n = 0; n < kChunk; ++n) memory.queue[n][lane_id()] = seed + first + n;
+    queued = min(seeds - min(first, seeds), uint32_t{kChunk});
   }
 
   // A batch's end is filled with NaN, which no bound admits.
   __device__ void load(Batch batch) {
-    for (int c = lane_id(); c < kBatch; c += kWarp) {
-      Point<T> point{{poison<T>(), poison<T>(), poison<T>()}};
-      if (c < batch.size) point = point_at<T>(tree, memory.walk.positions[c]);
-      for (int a = 0; a < 3; ++a) memory.at[a][c / kStep].at[c % kStep] = point.at[a];
-      memory.index[c / kStep].at[c % kStep] = point.index;
+    for (int n = 0; n < kBatch / kWarp; ++n) {
+      const int c = n * kWarp + lane_id();
+      Spot<T> point{{poison<T>(), poison<T>(), poison<T>()}};
+      if (c < batch.size) point = spot_at<T>(tree, memory.walk.positions[c]);
+      for (int a = 0; a < 3; ++a) memory.at[a][c] = point.at[a];
     }
     __syncwarp();
   }
 
-  // Reads the batch from `step` on, until it ends or a queue is full.
-  template <bool kDrops>
-  __device__ int scan(Batch batch, int step) {
-    const T bound = holds_this_lane(batch.queries) ? worst.distance : -1;
-    Key<T>* const bottom = &memory.queue[0][lane_id()];
-    Key<T>* top = bottom + queued * kWarp;
+  // Reads the batch from candidate c on, until it ends or a queue is full.
+  __device__ int scan(Batch batch, int c) {
+    const T bound = holds_this_lane(batch.queries) ? P::loosened(worst.distance) : -1;
+    const auto step = [&]<class U>(const U* values) {
+      return *reinterpret_cast<const Pack<U, kStep>*>(values + c);
+    };
+    constexpr int kApart = sizeof(memory.queue[0]);
+    int top = queued * kApart + lane_id() * sizeof(uint32_t);  // in bytes, which saves a shift
     do {
-      const Pack<T, kStep> x = memory.at[0][step], y = memory.at[1][step], z = memory.at[2][step];
-      const Pack<int32_t, kStep> index = memory.index[step];
-      const auto position =
-          reinterpret_cast<const Pack<uint32_t, kStep>*>(memory.walk.positions)[step];
+      const auto x = step(memory.at[0]), y = step(memory.at[1]), z = step(memory.at[2]);
+      const auto positions = step(memory.walk.positions);
       for (int n = 0; n < kStep; ++n) {
-        const T distance = probe.distance(x.at[n], y.at[n], z.at[n]);
-        bool is_new = position.at[n] - seed >= seeds;
-        if (kDrops)
-          is_new &= !(probe.ignore & probe.is_at(x.at[n], y.at[n], z.at[n])) &
-                    (index.at[n] != probe.self);
-        if ((distance <= bound) & is_new) *top = {index.at[n], distance}, top += kWarp;
+        const uint32_t position = positions.at[n];
+        if ((probe.rough_distance(x.at[n], y.at[n], z.at[n]) <= bound) &
+            (position - seed >= seeds)) {
+          *reinterpret_cast<uint32_t*>(reinterpret_cast<char*>(memory.queue) + top) = position;
+          top += kApart;
+        }
       }
-    } while (++step * kStep < batch.size && !__any_sync(kAllLanes, top >= bottom + kChunk * kWarp));
-    queued = static_cast<int>(top - bottom) / kWarp;
-    return step;
+      c += kStep;
+    } while (!__any_sync(kAllLanes, (top >= kChunk * kApart) | (c >= batch.size)));
+    queued = top / kApart;
+    return c;
+  }
+
+  template <bool kDrops>
+  __device__ __forceinline__ void take_queue(Key<T>* keys) {
+    const int left = max(queued - kChunk, 0);
+#pragma unroll
+    for (int n = 0; n < kChunk; ++n) {
+      const Spot<T> point = spot_at<T>(tree, n < queued ? memory.queue[left + n][lane_id()] : 0);
+      const bool counts = (n < queued) & !(kDrops && probe.ignores(point));
+      keys[n] = {counts ? point.index : kNoIndex, counts ? probe.distance(point) : Box<T>::kFar};
+    }
+    queued = left;
   }
 
   // Takes up to kChunk keys off each queue. They sink through the best, from the last chunk down,
   // and each chunk leaves the later half of a merge behind.
-  __device__ void merge_queue() {
+  __device__ void merge_queue(bool drops) {
     Key<T> keys[2 * kChunk];
     const auto load_chunk = [&](int chunk) {
       for (int n = 0; n < kChunk; ++n) keys[kChunk + n] = best[chunk * kChunk + n][lane_id()];
     };
-    const int left = max(queued - kChunk, 0);
-    for (int n = 0; n < kChunk; ++n) {
-      if (n < queued) keys[n] = memory.queue[left + n][lane_id()];
-    }
-    queued = left;
+    drops ? take_queue<true>(keys) : take_queue<false>(keys);
     sort_keys<kChunk>(keys);
     if (filled < chunks) {
       ++filled;
@@ -173,20 +171,20 @@ struct Nearest {
              (level == 1 || !probe.ignores(node, s));
     };
     Batch batch{0, 0};
-    int step = 0;
-    for (uint32_t seeded = 0;; merge_queue()) {
+    int c = 0;
+    for (uint32_t seeded = 0;; merge_queue(drops)) {
       if (seeded < wanted_seeds) {
         queue_seeds(seeded);
         seeded += kChunk;
         continue;
       }
       while (!__any_sync(kAllLanes, queued >= kChunk)) {
-        if (step * kStep >= batch.size) {
-          batch = walk.next(worst.distance, enters), step = 0;
+        if (c >= batch.size) {
+          batch = walk.next({worst.distance, worst.index}, enters), c = 0;
           if (batch.size == 0) break;
           load(batch);
         }
-        step = drops ? scan<true>(batch, step) : scan<false>(batch, step);
+        c = scan(batch, c);
       }
       if (!__any_sync(kAllLanes, queued > 0)) return;
     }
@@ -212,8 +210,10 @@ template <class P>
 __device__ uint32_t home_of(const P& probe, const Tree& tree) {
   using T = typename P::Scalar;
   const Point<T> query{{probe.at[0], probe.at[1], probe.at[2]}, -1, 0};
-  return probe.begin + count_before(query, probe.end - probe.begin,
-                                    [&](uint32_t n) { return point_at<T>(tree, probe.begin + n); });
+  return probe.begin + partition_point(probe.end - probe.begin, [&](uint32_t n) {
+           const auto [at, index] = spot_at<T>(tree, probe.begin + n);
+           return ZOrder<T>{}({{at[0], at[1], at[2]}, index, 0}, query);
+         });
 }
 
 template <class P, int kChunk>
@@ -223,8 +223,7 @@ __global__ void __launch_bounds__(kWarp)
                             const __grid_constant__ SearchResult out, int longest) {
   using T = typename P::Scalar;
   using N = Nearest<P, kChunk>;
-  extern __shared__ __align__(32) char shared[];
-  auto& memory = *reinterpret_cast<typename N::Memory*>(shared);
+  auto& memory = dynamic_shared<typename N::Memory>();
 
   const int64_t first = int64_t{blockIdx.x} * tree.plan.group;
   const bool has_query = lane_id() < tree.plan.group && first + lane_id() < p.queries.size;
@@ -263,7 +262,11 @@ void run(const CudaContext& context, const SearchParams& p, const Tree& tree,
 void list_nearest_in_lanes(const CudaContext& context, const SearchParams& p, const Tree& tree,
                            const SearchResult& out, int longest) {
   dispatch_probe(p, [&]<class P>(std::type_identity<P>) {
-    (longest <= 4 ? run<P, 4> : run<P, 16>)(context, p, tree, out, longest);
+    const int chunk = tree.plan.t_chunk ? tree.plan.t_chunk
+                      : longest <= 4    ? 4
+                      : longest <= 8    ? 8
+                                        : 16;
+    (chunk == 4 ? run<P, 4> : chunk == 8 ? run<P, 8> : run<P, 16>)(context, p, tree, out, longest);
   });
 }
 

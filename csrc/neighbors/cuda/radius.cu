@@ -1,8 +1,9 @@
 // Radius search. A warp takes a group of queries, and batches of 128 candidates from their walk.
 // Its lanes are candidates while it finds the hits, query by query, so a row of any length is
-// shared by 32 threads. They are edges while it lists them, so the stores are coalesced.
+// shared by 32 threads. They are edges while it lists them.
 #include <cub/device/device_scan.cuh>
 
+#include "common/cuda/cp_async.cuh"
 #include "neighbors/cuda/group_walk.cuh"
 #include "neighbors/cuda/hits.cuh"
 #include "neighbors/row_lengths.h"
@@ -50,10 +51,10 @@ struct Finder {
 
   __device__ Hits hits_of(const Tree& tree, Batch batch) {
     Hits hits;
-    Point<T> points[kWords];
+    Spot<T> points[kWords];
     for (int w = 0; w < kWords; ++w) {
       hits.positions.at[w] = memory.walk.positions[min(w * kWarp + lane_id(), batch.size - 1)];
-      points[w] = point_at<T>(tree, hits.positions.at[w]);
+      points[w] = spot_at<T>(tree, hits.positions.at[w]);
     }
     if (compares_coordinates) {
       compare<kWords, true>(points, batch.queries);
@@ -70,7 +71,7 @@ struct Finder {
   }
 
   template <int kUsed, bool kComparesCoordinates>
-  __device__ void compare(const Point<T> (&points)[kWords], unsigned queries) {
+  __device__ void compare(const Spot<T> (&points)[kWords], unsigned queries) {
     const T least = probe.ignore ? 0 : -1;
     P other = walk.common;
     while (queries != 0) {
@@ -95,104 +96,106 @@ __device__ int count_bits(const Words& words) {
   return count;
 }
 
-// Writes the hits of a batch to their rows.
+// Writes hits to their rows. A store to part of a sector makes L2 read the rest from memory, so the
+// rows are put together in shared memory, and written whole.
 template <class P>
 struct Lister {
   using T = typename P::Scalar;
-  static constexpr int kRoom = kWarp * kWarp;
-
-  struct alignas(16) Entry {
-    T at[3];
-    int32_t number;  // a candidate's index; for a query, the end of its room in `edges`
-  };
+  static constexpr int kRoom = 1792;
+  static_assert(kRoom >= kKept * kBatch);
 
   struct Memory {
-    Entry candidates[kBatch];
-    Entry queries[kWarp];
-    int64_t offsets[kWarp];  // from a place in `edges` to the one in the result
-    uint16_t edges[kRoom];   // query * kBatch + candidate, row after row
+    uint32_t candidates[kBatch];
+    uint32_t edges[kRoom];  // sorted positions, row after row
   };
 
   Memory& memory;
+  const Tree& tree;
   const SearchResult& out;
   const P& probe;
+  bool excludes_self;
   int64_t edge, end;  // what is left of this lane's row
 
-  __device__ void list(const Tree& tree, Hits hits) {
-    __syncwarp();
-    for (int w = 0; w < kWords; ++w) {
-      const Point<T> point = point_at<T>(tree, hits.positions.at[w]);
-      memory.candidates[w * kWarp + lane_id()] = {{point.at[0], point.at[1], point.at[2]},
-                                                  point.index};
-    }
-    __syncwarp();
-    if (probe.self != kNoIndex) {
-#pragma unroll 4
-      for (int c = 0; c < kWarp; ++c) {
-        for (int w = 0; w < kWords; ++w) {
-          if (memory.candidates[w * kWarp + c].number == probe.self)
-            hits.within.at[w] &= ~(1U << c);
-        }
+  // This lane has `count` hits in hits_of(0) to hits_of(batches - 1). A round takes the rows that
+  // fit.
+  template <class HitsOf>
+  __device__ void list(int count, int batches, const HitsOf& hits_of) {
+    const int after = scan_lanes(count, lane_id());
+    for (unsigned left = __ballot_sync(kAllLanes, count > 0); left != 0;) {
+      const int base = __shfl_sync(kAllLanes, after - count, __ffs(left) - 1);
+      const unsigned rows = __ballot_sync(kAllLanes, after - base <= kRoom) & left;
+      left ^= rows;
+      const int start = after - count - base;
+      for (int n = 0, place = start; n < batches; ++n) {
+        Hits hits = hits_of(n);
+        if (!holds_this_lane(rows)) hits.within = {};
+        place = spell_out(hits, place);
       }
-    }
-    // All the words at once if their hits fit, and else one at a time.
-    const bool fit = cg::reduce(this_warp(), count_bits(hits.within), cg::plus<int>()) <= kRoom;
-    for (int round = 0; round < (fit ? 1 : kWords); ++round) {
-      Words within;
-      for (int w = 0; w < kWords; ++w) within.at[w] = fit || w == round ? hits.within.at[w] : 0;
-      write(spell_out(within));
+      for (unsigned queries = rows; queries != 0;) write(take_last(queries), start, count);
     }
   }
 
-  // Fills `edges`, and returns their number.
-  __device__ int spell_out(const Words& within) {
-    const int count = count_bits(within), after = scan_lanes(count, lane_id());
-    const auto taken = static_cast<int>(lesser<int64_t>(count, end - edge));
-    int place = after - count;
-    memory.queries[lane_id()] = {{probe.at[0], probe.at[1], probe.at[2]}, place + taken};
-    memory.offsets[lane_id()] = edge - place;
-    edge += taken;
-    unsigned queries = __ballot_sync(kAllLanes, count > 0);
+  // Into `edges`, from this lane's `place` on. Returns its next.
+  __device__ int spell_out(const Hits& hits, int place) {
+    __syncwarp();
+    const int after = place + count_bits(hits.within);
+    unsigned queries = __ballot_sync(kAllLanes, after > place);
     if (__popc(queries) > 6) {
       // Each lane its own, backwards.
-      uint16_t* to = memory.edges + after;
+      for (int w = 0; w < kWords; ++w)
+        memory.candidates[w * kWarp + lane_id()] = hits.positions.at[w];
+      __syncwarp();
+      uint32_t* to = memory.edges + after;
       for (int w = kWords - 1; w >= 0; --w) {
-        for (unsigned bits = within.at[w]; bits != 0;)
-          *--to = lane_id() * kBatch + w * kWarp + take_last(bits);
+        for (unsigned bits = hits.within.at[w]; bits != 0;)
+          *--to = memory.candidates[w * kWarp + take_last(bits)];
       }
     } else {
       while (queries != 0) {
         const int q = take_last(queries);
         int to = __shfl_sync(kAllLanes, place, q);
         for (int w = 0; w < kWords; ++w) {
-          const unsigned bits = __shfl_sync(kAllLanes, within.at[w], q);
-          if (holds_this_lane(bits))
-            memory.edges[to + rank_among(bits)] = q * kBatch + w * kWarp + lane_id();
+          const unsigned bits = __shfl_sync(kAllLanes, hits.within.at[w], q);
+          if (holds_this_lane(bits)) memory.edges[to + rank_among(bits)] = hits.positions.at[w];
           to += __popc(bits);
         }
       }
     }
     __syncwarp();
-    return __shfl_sync(kAllLanes, after, kWarp - 1);
+    return after;
   }
 
-  __device__ void write(int count) {
-    P other = probe;
-    if constexpr (P::kIsPeriodic) {
-      const int q = count > 0 ? memory.edges[0] / kBatch : 0;
-      for (int a = 0; a < 3; ++a) other.period[a] = __shfl_sync(kAllLanes, probe.period[a], q);
+  // The row of lane q, in steps that end where sectors do.
+  __device__ void write(int q, int start, int count) {
+    constexpr int kInFlight = 2;
+    const auto of_row = [&](auto value) { return __shfl_sync(kAllLanes, value, q); };
+    P query = probe;
+    for (int a = 0; a < 3; ++a) {
+      query.at[a] = of_row(probe.at[a]);
+      if (P::kIsPeriodic) query.period[a] = of_row(probe.period[a]);
     }
-#pragma unroll 2
-    for (int e = lane_id(); e < count; e += kWarp) {
-      const unsigned pair = memory.edges[e];
-      const Entry query = memory.queries[pair / kBatch], point = memory.candidates[pair % kBatch];
-      const int64_t to = memory.offsets[pair / kBatch] + e;
-      for (int a = 0; a < 3; ++a) other.at[a] = query.at[a];
-      const T distance = other.distance(point.at[0], point.at[1], point.at[2]);
-      if (e < query.number)
-        out.index[to] = point.number, static_cast<T*>(out.distance)[to] = distance;
+    const uint32_t* edges = memory.edges + of_row(start);
+    const int size = of_row(count);
+    const int room = of_row(static_cast<int>(lesser<int64_t>(end - edge, count)));
+    const int64_t to = of_row(edge);
+    int self = size;  // its place in the row
+    for (int first = -static_cast<int>(to & 7); first < size; first += kInFlight * kWarp) {
+      Spot<T> points[kInFlight];
+      for (int n = 0; n < kInFlight; ++n)
+        points[n] = spot_at<T>(tree, edges[max(min(first + n * kWarp + lane_id(), size - 1), 0)]);
+      for (int n = 0; n < kInFlight; ++n) {
+        const int e = first + n * kWarp + lane_id();
+        if (excludes_self)
+          self =
+              least_of_lanes(points[n].index == of_row(probe.self) && e >= 0 ? min(e, self) : self);
+        const int place = e > self ? e - 1 : e;
+        if (e >= 0 && e < size && e != self && place < room) {
+          out.index[to + place] = points[n].index;
+          static_cast<T*>(out.distance)[to + place] = query.distance(points[n]);
+        }
+      }
     }
-    __syncwarp();
+    if (lane_id() == q) edge += min(self < size ? size - 1 : size, room);
   }
 };
 
@@ -238,7 +241,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     }
     return entered && !swallows;
   };
-  for (Batch batch; (batch = finder.walk.next(probe.limit, enters)).size > 0;) {
+  for (Batch batch; (batch = finder.walk.next({probe.limit}, enters)).size > 0;) {
     const Hits hits = finder.hits_of(tree, batch);
     const int found = count_bits(hits.within);
     count += found;
@@ -249,7 +252,10 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     }
     ++batches;
   }
-  if (group.kept != nullptr && lane_id() == 0) group.kept->batches = batches;
+  if (group.kept != nullptr) {
+    group.kept->counts[lane_id()] = count;
+    if (lane_id() == 0) group.kept->batches = batches;
+  }
   if (group.has_query) counts[probe.row] = probe.row_length(p, count);
 }
 
@@ -264,19 +270,34 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   if (group.first >= p.queries.size) return;
   const int batches = group.kept != nullptr ? group.kept->batches : kKept + 1;
   const P probe(p, tree, group.query());
-  Lister<P> lister{listing[warp], out, probe, out.row_splits[probe.row],
+  Lister<P> lister{listing[warp],
+                   tree,
+                   out,
+                   probe,
+                   p.exclude_self,
+                   out.row_splits[probe.row],
                    out.row_splits[probe.row + 1]};
+  if (tree.plan.t_prefetch && group.has_query && lister.edge < lister.end) {  // TUNE
+    prefetch(out.index + lister.edge), prefetch(out.index + lister.end - 1);
+    prefetch(static_cast<typename P::Scalar*>(out.distance) + lister.edge),
+        prefetch(static_cast<typename P::Scalar*>(out.distance) + lister.end - 1);
+  }
   if (batches <= kKept) {
+    const KeptHits& kept = *group.kept;
     for (int n = 0; n < batches; ++n)
-      lister.list(tree, {group.kept->positions[n][lane_id()], group.kept->within[n][lane_id()]});
-    return;
+      prefetch(&kept.positions[n][lane_id()]), prefetch(&kept.within[n][lane_id()]);
+    return lister.list(kept.counts[lane_id()], batches, [&](int n) {
+      return Hits{kept.positions[n][lane_id()], kept.within[n][lane_id()]};
+    });
   }
   Finder<P> finder(p, tree, finding[warp], probe, group.has_query);
   const auto enters = [&](const auto& node, int s, int level, uint32_t /*slot*/, bool entered) {
     return entered & (level == 1 || lister.edge < lister.end) & finder.enters(node, s, level);
   };
-  for (Batch batch; (batch = finder.walk.next(probe.limit, enters)).size > 0;)
-    lister.list(tree, finder.hits_of(tree, batch));
+  for (Batch batch; (batch = finder.walk.next({probe.limit}, enters)).size > 0;) {
+    const Hits hits = finder.hits_of(tree, batch);
+    lister.list(count_bits(hits.within), 1, [&](int /*n*/) { return hits; });
+  }
 }
 
 Grid grid_of(const SearchParams& p, const Tree& tree) {
@@ -306,6 +327,10 @@ void sum_counts(const CudaContext& context, int64_t* counts, int64_t rows) {
     return cub::DeviceScan::ExclusiveSum(scratch, bytes, values, static_cast<uint32_t>(rows + 1),
                                          context.stream);
   });
+}
+
+void even_splits(const CudaContext& context, int64_t* splits, int64_t rows, int64_t k) {
+  for_each(context, rows + 1, EvenSplits{splits, k});
 }
 
 void list_within(const CudaContext& context, const SearchParams& p, const Tree& tree,

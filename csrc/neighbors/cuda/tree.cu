@@ -16,7 +16,8 @@ const Point<T>* load_points(const CudaContext& context, const SearchParams& p, F
 
 // One warp for each slot of the level, one lane for each slot of its child.
 template <class T>
-__global__ void build_level_kernel(const __grid_constant__ TreeBuilder<T> builder, int level) {
+__global__ void build_level_kernel(const __grid_constant__ TreeBuilder<T, PackedLeaf<T>> builder,
+                                   int level) {
   const int64_t child = global_thread_id() / kWarp;
   Box<T> box = builder.child_box(level - 1, child, lane_id());
   for (int a = 0; a < 3; ++a) {
@@ -46,7 +47,7 @@ Tree build_tree(const CudaContext& context, const SearchParams& p) {
     const Point<T>* points = load_points<T>(context, p, kBadPoint, true);
     const Point<T>* queries =
         searches_itself(p) ? points : load_points<T>(context, p, kBadQuery, plan.sorts_queries);
-    const TreeBuilder<T> builder(context, points, p.points.size, queries);
+    const TreeBuilder<T, PackedLeaf<T>> builder(context, points, p.points.size, queries);
     tree = builder.tree;
     tree.plan = plan;
     tree.hits = context.scratch<KeptHits>(plan.kept_groups);

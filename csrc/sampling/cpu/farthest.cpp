@@ -138,9 +138,7 @@ void pick(const FarthestParams& p, int64_t cloud, bool is_extreme, Finder finder
     if (n + 1 == p.out_splits[cloud + 1]) break;
     const auto [distance, index] = finder.take(next);
     next = index;
-    // float64 has no fallback, and so takes a distance of 0 for a duplicate's.
-    if (is_extreme && !std::isnormal(distance) && (p.dtype == DType::Float || distance != 0))
-      return report_fault(p.out_of_range, cloud);
+    if (is_extreme && is_out_of_range(distance)) return report_fault(p.out_of_range, cloud);
   }
 }
 
