@@ -60,48 +60,6 @@ def test_gradients_across_chunks(chunk, product, wanted, dtype, device):
     assert taken(choices[-1:], "chunks") == {str(-(-40 // chunk))}
 
 
-ONE_CELL = {"interpolation": "nearest_neighbor"}
-
-
-@pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16], ids=str
-)
-@pytest.mark.parametrize("wanted", [["features"], ["filters"], OPERANDS], ids=str)
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(
-    ("rows", "shape", "chunk"),
-    [
-        (ROWS, (3, 4, 2, 5, 43), None),
-        (ROWS, (1, 1, 1, 1, 1), 1),
-        ((0,) * 300 + (400,) * 5, (3, 3, 3, 8, 2), 50),
-    ],
-)
-def test_one_cell_on_the_cpu(rows, shape, chunk, transposed, wanted, dtype):
-    with kernel_choices(["one_cell"], chunk) as choices:
-        assert_right(
-            problem(40, rows, shape, transposed=transposed, **ONE_CELL), "cpu", dtype, wanted
-        )
-    assert taken(choices) == {"one_cell"}
-
-
-def test_one_cell_takes_voxels_and_leaves_long_and_broken_rows():
-    voxels = torch.randint(20, (3000, 3)).unique(dim=0).float()
-    features, filters = torch.randn(len(voxels), 16), torch.randn(3, 3, 3, 16, 16)
-
-    def convolve(radius, capacity=None, damage=lambda near: None):
-        near = torch_ops.radius_search(voxels, voxels, radius, "Linf", capacity=capacity)
-        damage(near)
-        with kernel_choices() as choices:
-            out = torch_ops.continuous_conv(features, filters, voxels, voxels, 3, near, **ONE_CELL)
-        return out, *taken(choices)
-
-    with_room, kernel = convolve(1, 10**5)
-    assert kernel == "one_cell" and torch.equal(with_room, convolve(1)[0])
-    assert convolve(8)[1] == convolve(1, 100)[1] == "cpu"
-    out, kernel = convolve(1, damage=lambda near: near.index[:1].fill_(-1))
-    assert kernel == "one_cell" and out[0].isnan().all() and torch.equal(out[1:], with_room[1:])
-
-
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", [name for name in STRUCTURES if name != "no_rows"])

@@ -205,6 +205,7 @@ void edge_values(const CudaContext&, const EdgeValueParams&);
 
 // Both stages, where each edge meets one cell.
 void one_cell_sweep(const CpuContext&, const SweepParams&);
+void one_cell_sweep(const CudaContext&, const SweepParams&, PointRows<const void*> features);
 
 void refresh_order(const CudaContext&, const OrderParams&);
 

@@ -47,10 +47,15 @@ Choice<SweepKernel> choose_kernel(const SweepShape& s, const Chip& chip,
                      slices * ceil_div(s.outputs, kFusedOutputs) <= 128;
   const bool sorts = ((z == 1 && x <= kSortedLine) || std::max(x, y) <= kSortedSide) &&
                      s.channels <= 1 << 24 && has_offsets;
+  // Each further edge in a cell costs another product.
+  const bool gathers = is_plain && s.has_one_cell && chip.architecture >= 80 &&
+                       s.cells() <= kOneCellCells && s.edges + s.rows < 2'000'000'000 &&
+                       s.channels + s.outputs < 1 << 16;
   // Four channels are faster in float32. float16 patches would overflow where the result need not.
   return choose<SweepKernel>(
       overrides,
-      {{SweepKernel::Table, "table",
+      {{SweepKernel::OneCell, "one_cell", gathers, s.edges <= 2 * s.cells() * s.rows},
+       {SweepKernel::Table, "table",
         is_plain && !s.wants_filter && s.outputs <= kTableOutputs && tables_fit, tables_are_small},
        {SweepKernel::Fused, "fused", is_bfloat16 && fuses, s.channels > 4},
        {SweepKernel::BFloat16, "mma", is_bfloat16 && chip.architecture >= 80, s.channels > 4},
@@ -60,10 +65,11 @@ Choice<SweepKernel> choose_kernel(const SweepShape& s, const Chip& chip,
        {SweepKernel::Shared, "shared"}});
 }
 
-PatchLayout layout_for(SweepKernel kernel, const SweepShape& s) {
+PatchLayout layout_for(SweepKernel kernel, const SweepShape& s, const Chip& chip) {
   const auto padded = [&](int64_t multiple) { return ceil_div(s.channels, multiple) * multiple; };
   const DType real = s.dtype == DType::Double ? DType::Double : DType::Float;
-  if (kernel == SweepKernel::OneCell) return {real, s.channels};
+  if (kernel == SweepKernel::OneCell && !chip.is_gpu()) return {real, s.channels};
+  if (kernel == SweepKernel::OneCell) return {s.dtype, padded(s.dtype == DType::Float ? 4 : 8)};
   if (kernel == SweepKernel::Cpu) return {real, padded(s.channels <= 4 ? 4 : 8)};
   if (kernel == SweepKernel::Fused || kernel == SweepKernel::BFloat16) return {s.dtype, padded(8)};
   return {real, padded(real == DType::Double ? 1 : 4)};
@@ -108,7 +114,7 @@ SweepPlan plan_sweep(const SweepShape& s, const Chip& chip, const Overrides& ove
   SweepPlan plan = plan_rows(s, chip, overrides);
   plan.patches = choose_kernel(s, chip, overrides);
   const SweepKernel kernel = plan.patches.kernel;
-  plan.layout = layout_for(kernel, s);
+  plan.layout = layout_for(kernel, s, chip);
   if (kernel == SweepKernel::Table || kernel == SweepKernel::Fused) {
     plan.product = {Product::Own, "own"};
     return plan;
@@ -116,6 +122,11 @@ SweepPlan plan_sweep(const SweepShape& s, const Chip& chip, const Overrides& ove
 
   if (kernel == SweepKernel::OneCell) {
     plan.product = {Product::Own, "own"};
+    if (chip.is_gpu()) {
+      // A row holds up all of its tile.
+      plan.longest_row = plan.piece = kOneCellRow;
+      return plan;
+    }
     // A thread's chunk has about 128 edges for each cell, unless its sums would then leave L2.
     const int64_t rows = std::min(128 * s.cells() / (s.edges / s.rows + 1), (1 << 16) / s.outputs);
     plan.chunk_rows =

@@ -18,7 +18,8 @@ constexpr int kFusedSides = 46;  // the sum of the filter's three sizes
 constexpr int kFusedSlicePlanes = 4, kFusedSliceCells = 16, kFusedSliceChannels = 32,
               kFusedOutputs = 64;
 constexpr int kSplitRows = 256, kSplitColumns = 64;
-constexpr int kOneCellRow = 512;  // edges, which are summed in float32
+constexpr int kOneCellRow = 512;    // edges, which are summed in float32
+constexpr int kOneCellCells = 128;  // on a GPU
 
 enum class SweepKernel { Cpu, OneCell, Table, Fused, BFloat16, Narrow, Sorted, Shared };
 enum class Product { Own, Split, Library };  // of the patches with the filter
@@ -30,7 +31,7 @@ struct SweepShape {
   int64_t channels, outputs;
   bool wants_filter;  // the filter's gradient, with or without the rows' results
   bool has_motion;
-  bool has_one_cell = false;  // each edge meets one cell, in sound rows of at most kOneCellRow
+  bool has_one_cell = false;  // for each edge; on the CPU, in sound rows of at most kOneCellRow
 
   int64_t cells() const { return int64_t{size[0]} * size[1] * size[2]; }
 };

@@ -113,6 +113,17 @@ void sweep_by_chunks(const Context& context, const SweepParams& p, PointRows<con
   }
 }
 
+// Only the CPU's lists can be asked about their rows.
+bool has_one_cell(const Geometry& g, bool on_cpu) {
+  bool has =
+      g.interpolation == Interpolation::Nearest && g.motion == nullptr && g.lists.columns > 0;
+  for (int64_t i = 0; on_cpu && has && i < g.lists.rows; ++i) {
+    const Row row = g.lists.row(i);
+    has = row.valid && row.size() <= kOneCellRow;
+  }
+  return has;
+}
+
 // For filters [cells, A, B].
 SweepShape shape_of(const Geometry& g, const Tensor& filters, bool wants_filter) {
   // Only the CPU's lists can be asked how much of them is spare room.
@@ -125,18 +136,8 @@ SweepShape shape_of(const Geometry& g, const Tensor& filters, bool wants_filter)
           filters.size(1),
           filters.size(2),
           wants_filter,
-          g.motion != nullptr};
-}
-
-// For lists on the CPU.
-bool has_one_cell(const Geometry& g) {
-  bool has =
-      g.interpolation == Interpolation::Nearest && g.motion == nullptr && g.lists.columns > 0;
-  for (int64_t i = 0; has && i < g.lists.rows; ++i) {
-    const Row row = g.lists.row(i);
-    has = row.valid && row.size() <= kOneCellRow;
-  }
-  return has;
+          g.motion != nullptr,
+          has_one_cell(g, filters.is_cpu())};
 }
 
 [[maybe_unused]] Tensor table_of(const auto& context, const SweepParams& p, const Sweep& s) {
@@ -170,6 +171,8 @@ void run_plan(const Context& context, const SweepParams& p, const Sweep& s) {
                              p.order,
                              table.const_data_ptr<float>(),
                              {p.column_values.dtype, p.outputs, p.row_result}});
+    } else if (p.plan.patches.kernel == SweepKernel::OneCell) {
+      one_cell_sweep(context, p, features());
     } else if (p.plan.patches.kernel == SweepKernel::Fused) {
       fused_sweep(context, p, features());
     } else if (p.plan.product.kernel == Product::Split) {
@@ -186,8 +189,7 @@ void run_sweep(OwnedGeometry& geometry, Sweep s) {
   Launcher launcher(s.filters.device());
   s.column_values = s.column_values.contiguous();
   s.row_values = s.filter_result.defined() ? s.row_values.contiguous() : Tensor();
-  SweepShape shape = shape_of(geometry.view, s.filters, s.filter_result.defined());
-  shape.has_one_cell = s.filters.is_cpu() && has_one_cell(geometry.view);
+  const SweepShape shape = shape_of(geometry.view, s.filters, s.filter_result.defined());
   const SweepPlan plan = planned(
       [&](const Overrides& overrides) { return plan_sweep(shape, launcher.chip(), overrides); });
   const int32_t* order = geometry.follow(plan);

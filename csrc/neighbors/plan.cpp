@@ -38,7 +38,7 @@ SearchPlan plan_search(const SearchShape& s, const Chip& chip, const Overrides& 
           group,
           512 / s.coordinate_bytes,
           s.lists_within ? kept : 0,
-          tune("T_FEW", 10),
+          tune("T_FEW", 20),
           tune("T_PRE", 0),
           tune("T_CHUNK", 0)};
 }

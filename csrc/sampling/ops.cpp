@@ -1,4 +1,3 @@
-#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 
@@ -138,40 +137,28 @@ void check_voxels(const Tensor& points, const Tensor& voxel_size,
   if (!is_number(voxel_size)) check_device(size, {"points", points});
 }
 
-// In float32, which sorts faster, wherever that holds them.
-Tensor cells_of(const Tensor& points, const Tensor& voxel_size) {
-  const Tensor positions = points.contiguous();
-  const Tensor sizes = voxel_size.to(at::kCPU, at::kDouble).expand({points.size(1)}).contiguous();
+CellParams cell_params(const Tensor& positions, const Tensor& voxel_size) {
+  const Tensor sizes = voxel_size.to(at::kCPU, at::kDouble).contiguous();
   CellParams params{};
-  params.dtype = dtype_of(points), params.positions = positions.const_data_ptr();
-  params.points = points.size(0), params.axes = static_cast<int>(points.size(1));
+  params.dtype = dtype_of(positions), params.positions = positions.const_data_ptr();
+  params.points = positions.size(0), params.axes = static_cast<int>(positions.size(1));
   for (int a = 0; a < params.axes; ++a) {
-    const double size = params.sizes[a] = sizes.const_data_ptr<double>()[a];
+    const double size = params.sizes[a] = sizes.const_data_ptr<double>()[sizes.numel() > 1 ? a : 0];
     TORCH_CHECK(size > 0 && std::isfinite(size), "voxel_size must be positive and finite, got ",
                 size);
   }
-  int64_t inexact = kNoFault;
-  for (const at::ScalarType type : {at::kFloat, at::kDouble}) {
-    Tensor cells = new_output({points.size(0), 3}, points.options().dtype(type));
-    const Tensor fault = new_faults(1, points.device());
-    params.cells_dtype = dtype_of(cells), params.cells = cells.data_ptr();
-    params.inexact = fault.data_ptr<int64_t>();
-    Launcher(points.device())([&](const auto& context) {
-      find_cells(context, params);
-      inexact = fetch(context, params.inexact);
-    });
-    if (inexact == kNoFault) return cells;
-  }
-  if (!points[inexact].isfinite().all().item<bool>())
-    neighbors::refuse_position("points", neighbors::with_three_axes(points), inexact);
-  TORCH_CHECK(
-      false,
-      "voxel_size must leave the voxels' coordinates within float64, but is too small for points[",
-      inexact, "]");
+  return params;
 }
 
+// Side by side, so that the host waits once.
+struct VoxelStatus {
+  int64_t voxels;
+  int64_t inexact;
+};
+
 // The members of all voxels, their row splits, and those of the voxels by cloud. Sorting the
-// voxels' coordinates as floats needs no bounding box, so no outlier can overflow a key.
+// voxels' coordinates as floats needs no bounding box, so no outlier can overflow a key. They are
+// float32, which sorts faster, unless that cannot hold them.
 ThreeTensors voxels_op(const Tensor& points, const Tensor& voxel_size,
                        const OptionalTensor& given_splits) {
   check_voxels(points, voxel_size, given_splits);
@@ -179,27 +166,43 @@ ThreeTensors voxels_op(const Tensor& points, const Tensor& voxel_size,
   const int64_t size = points.size(0);
   const OptionalTensor row_splits = contiguous(given_splits);
   if (row_splits) segments::check_splits_data("row_splits", *row_splits, size);
+  const Tensor positions = points.contiguous();
+  CellParams cells = cell_params(positions, voxel_size);
+  const Tensor index = new_output({size}, points.options().dtype(at::kInt));
 
-  const Tensor cells = cells_of(points, voxel_size);
-  const Tensor faults = new_faults(neighbors::kFaults, points.device());  // nothing reads them
-  const Tensor before = new_output({size + 1}, faults.options());
-  const Tensor index = new_output({size}, faults.options().dtype(at::kInt));
-  const neighbors::SearchParams search = neighbors::plain_search(
-      dtype_of(cells),
-      {cells.const_data_ptr(), row_splits ? row_splits_of(*row_splits, size) : RowSplits{}, size},
-      faults.data_ptr<int64_t>());
-  Tensor splits;
-  Launcher(points.device())([&](const auto& context) {
-    const VoxelParams params{search.dtype, sort_points(context, search), size,
-                             index.data_ptr<int32_t>(), before.data_ptr<int64_t>()};
-    mark_voxels(context, params);
-    neighbors::sum_counts(context, params.before, size);
-    splits = at::empty({fetch(context, params.before + size) + 1}, before.options());
-    split_voxels(context, params, splits.data_ptr<int64_t>());
-  });
-  return {index, splits,
-          row_splits ? before.index_select(0, *row_splits)
-                     : at::cat({before.narrow(0, 0, 1), before.narrow(0, size, 1)})};
+  VoxelStatus status{};
+  for (const DType type : {DType::Float, DType::Double}) {
+    // Nothing reads the sort's faults, which come last.
+    const Tensor before = new_faults(size + 2 + neighbors::kFaults, points.device());
+    auto* sums = before.data_ptr<int64_t>();
+    Tensor splits;
+    Tensor cloud_splits;
+    Launcher(points.device())([&](const auto& context) {
+      cells.cells_dtype = type, cells.inexact = sums + size + 1;
+      cells.cells = context.allocate(size * 3 * (type == DType::Float ? 4 : 8));
+      find_cells(context, cells);
+      const auto search = neighbors::plain_search(
+          type, {cells.cells, row_splits ? row_splits_of(*row_splits, size) : RowSplits{}, size},
+          sums + size + 2);
+      const VoxelParams params{type, sort_points(context, search), size, index.data_ptr<int32_t>(),
+                               sums};
+      mark_voxels(context, params);
+      neighbors::sum_counts(context, sums, size);
+      cloud_splits = row_splits
+                         ? before.index_select(0, *row_splits)
+                         : before.as_strided({2}, {size}).clone(at::MemoryFormat::Contiguous);
+      status = fetch(context, reinterpret_cast<const VoxelStatus*>(sums + size));
+      splits = at::empty({status.voxels + 1}, before.options());
+      split_voxels(context, params, splits.data_ptr<int64_t>());
+    });
+    if (status.inexact == kNoFault) return {index, splits, cloud_splits};
+  }
+  if (!points[status.inexact].isfinite().all().item<bool>())
+    neighbors::refuse_position("points", neighbors::with_three_axes(points), status.inexact);
+  TORCH_CHECK(
+      false,
+      "voxel_size must leave the voxels' coordinates within float64, but is too small for points[",
+      status.inexact, "]");
 }
 
 template <bool kAutocast>

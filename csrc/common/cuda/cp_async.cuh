@@ -17,6 +17,18 @@ __device__ inline void copy_async(void* to, const void* from, bool wanted = true
 #endif
 }
 
+// The same through L1, for what other warps read too.
+__device__ inline void copy_async_cached(void* to, const void* from, bool wanted) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(wanted ? 16 : 0)
+               : "memory");
+#else
+  copy_async(to, from, wanted);
+#endif
+}
+
 // The same to a shared_address, or nothing.
 __device__ inline void copy_async_if(bool wanted, uint32_t to, const void* from) {
 #if __CUDA_ARCH__ >= 800
@@ -32,6 +44,14 @@ __device__ inline void copy_async_if(bool wanted, uint32_t to, const void* from)
 
 __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
+// Ends a group of this thread's copies, and waits for all but the last kPending groups.
+template <int kPending>
+__device__ void wait_for_earlier_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
 }
 
 // Waits for this thread's copies. A barrier then shows them to the others.

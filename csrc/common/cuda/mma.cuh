@@ -1,4 +1,4 @@
-// A warp's products on tensor cores (mma.sync): bfloat16 from sm_80 on, integers from sm_75 on.
+// A warp's products on tensor cores (mma.sync): floats from sm_80 on, integers from sm_75 on.
 #pragma once
 
 #include "common/cuda/launch.cuh"
@@ -18,17 +18,27 @@ __device__ inline Fragment load_transposed(const void* line) {
   return out;
 }
 
-// 16 x 16 times 16 x 8.
-__device__ inline void mma(float (&sum)[4], const Fragment& a, const uint32_t* b) {
 #if __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-      "{%0,%1,%2,%3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b[0]), "r"(b[1]));
+#define TORCH_OPS_FLOAT_MMA(shape, type)                           \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type      \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])     \
+      : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b[0]), "r"(b[1]))
 #else
-  __trap();
+#define TORCH_OPS_FLOAT_MMA(shape, type) __trap()
 #endif
+
+// 16 rows by 8 columns, 8 words deep. With lane = 4 group + member, a lane supplies words `member`
+// and `member + 4`: of rows `group` and `group + 8` by turns, and of column `group`. sum[2 i + j]
+// is row group + 8 i and column 2 member + j. Of a float it reads TF32's 11 bits.
+template <class T = BFloat16>
+__device__ void mma(float (&sum)[4], const Fragment& a, const uint32_t* b) {
+  if constexpr (std::is_same_v<T, BFloat16>) TORCH_OPS_FLOAT_MMA("m16n8k16", "bf16");
+  if constexpr (std::is_same_v<T, Half>) TORCH_OPS_FLOAT_MMA("m16n8k16", "f16");
+  if constexpr (std::is_same_v<T, float>) TORCH_OPS_FLOAT_MMA("m16n8k8", "tf32");
 }
+
+#undef TORCH_OPS_FLOAT_MMA
 
 __device__ inline uint32_t pack(float low, float high) {
   uint32_t both = 0;

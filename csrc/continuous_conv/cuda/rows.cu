@@ -1,5 +1,6 @@
 // Copies of rows for the other kernels.
 #include "common/cuda/launch.cuh"
+#include "continuous_conv/cuda/launchers.h"
 #include "continuous_conv/rows.h"
 
 namespace torch_ops::continuous_conv {
@@ -37,20 +38,24 @@ auto each_element(const CudaContext& context) {
 
 }  // namespace
 
-PointRows<const void*> patch_features(const CudaContext& context, const Geometry& g,
-                                      PointRows<const void*> in, PatchLayout layout) {
+PointRows<const void*> padded_rows(const CudaContext& context, int64_t count,
+                                   PointRows<const void*> in, PatchLayout layout) {
   const bool fits =
       in.dtype == layout.dtype && in.channels == layout.width && is_aligned<uint4>(in.data);
   if (fits || in.dtype == DType::Double) return in;
-  void* out =
-      context.allocate(g.lists.columns * layout.width * (layout.dtype == DType::Float ? 4 : 2));
+  void* out = context.allocate(count * layout.width * (layout.dtype == DType::Float ? 4 : 2));
   dispatch<Half, BFloat16, float>(in.dtype, [&]<class T>(T) {
     const auto each = each_element(context);
     if (layout.dtype == DType::Float)
-      return each(g.lists.columns, layout.width, PadRow<T, float>{in, layout.width, out});
-    each(g.lists.columns, layout.width, PadRow<T, T>{in, layout.width, out});
+      return each(count, layout.width, PadRow<T, float>{in, layout.width, out});
+    each(count, layout.width, PadRow<T, T>{in, layout.width, out});
   });
   return {layout.dtype, layout.width, out};
+}
+
+PointRows<const void*> patch_features(const CudaContext& context, const Geometry& g,
+                                      PointRows<const void*> in, PatchLayout layout) {
+  return padded_rows(context, g.lists.columns, in, layout);
 }
 
 void load_rows(const CudaContext& context, const LoadParams& p) {

@@ -4,11 +4,12 @@
 // give float32's accuracy. b is split beforehand. a passes once through a ring of shared-memory
 // stages and is split in registers, so the product takes as long as reading a.
 //
-// TF32 ends at 2^-136, where float32 goes on to 2^-149. So a stage of b is lifted by a power of two
+// A stage of b is lifted by a power of two
 // if all of it is tiny, and a warp that finds a tiny part of a multiplies that stage without tensor
 // cores.
 #pragma once
 
+#include "common/cuda/tf32.cuh"
 #include "common/cuda/wgmma.cuh"
 
 namespace torch_ops::continuous_conv::split {
@@ -18,8 +19,6 @@ constexpr int kColumns = 64;
 constexpr int kDepth = 32;  // of a stage
 constexpr int kThreads = 512;
 constexpr int kStages = 4;
-
-constexpr float kLift = 0x1p24F;
 
 // One stage of b, as wgmma reads it. The last bit of low[0][0], which wgmma ignores, is set if it
 // is lifted.
@@ -62,19 +61,6 @@ inline int count_splits(const CudaContext& context, int64_t rows, int64_t depth,
       1, lesser(context.chip.multiprocessors / tiles, depth / (2 * kStages * kDepth))));
 }
 
-__device__ inline float truncated(float x) {
-  return __uint_as_float(__float_as_uint(x) & 0xffffe000U);
-}
-
-// Whether a number is at least 2^-95, or one of those whose joint bits these are.
-__device__ inline bool is_sizable(uint32_t bits) {
-  return (bits & 0x70000000U) != 0;
-}
-
-__device__ inline bool is_tiny(uint32_t bits) {
-  return (bits << 1) - 1 < 0x20000000U - 1;  // neither sizable nor 0
-}
-
 // A block takes a stage, and a thread four of its entries. It runs beside the end of the kernel
 // before it, and waits for that only so that the product need not.
 template <class Value>
@@ -93,8 +79,7 @@ __global__ void __launch_bounds__(kColumns* kDepth / 4)
   const bool lifts = !__syncthreads_or(is_sizable(bits));
   for (int k = 0; k < 4; ++k) {
     const float x = lifts ? low.at[k] * kLift : low.at[k];
-    const float rounded = truncated(x + (x - truncated(x)));
-    high.at[k] = isfinite(rounded) ? rounded : truncated(x);
+    high.at[k] = rounded(x);
     low.at[k] = x - high.at[k];
   }
   if (threadIdx.x == 0) low.at[0] = __uint_as_float((__float_as_uint(low.at[0]) & ~1U) | lifts);

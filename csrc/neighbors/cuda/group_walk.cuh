@@ -21,10 +21,12 @@ struct Batch {
 template <class P, int kBatch, bool kNearestFirst>
 class GroupWalk {
   using T = typename P::Scalar;
+  static constexpr int kLeaves = 2;  // that are loaded together
+  static_assert(kLeaves * kWarp <= kBatch);
 
  public:
   struct alignas(16) Memory {  // shared
-    uint32_t positions[kBatch + kWarp];
+    uint32_t positions[kBatch + kLeaves * kWarp];
     uint32_t ranks[kNearestFirst ? Tree::kMaxLevels + 1 : 1][kWarp];
   };
 
@@ -38,7 +40,7 @@ class GroupWalk {
 
         waiting_(__ballot_sync(kAllLanes, walks && probe.begin < probe.end)) {}
 
-  // From now on a batch holds one leaf at most.
+  // From now on the leaves of a batch are of one node.
   __device__ void keep_leaves_apart() { enough_ = 1; }
 
   // This lane wants what comes before `limit`. enters(node, s, level, slot, entered) says whether
@@ -46,21 +48,24 @@ class GroupWalk {
   template <class Enters>
   __device__ Batch next(Candidate<T> limit, const Enters& enters) {
     __syncwarp();
-    if (size_ > kBatch) memory_.positions[lane_id()] = memory_.positions[kBatch + lane_id()];
     size_ = max(size_ - kBatch, 0);
-    if (size_ == 0) queries_ = 0;
+    for (int n = 0; n < kLeaves; ++n) {
+      const int c = n * kWarp + lane_id();
+      if (c < size_) memory_.positions[c] = memory_.positions[kBatch + c];
+    }
+    unsigned queries = size_ > 0 ? entered_ : 0;
     __syncwarp();
     if (kNearestFirst) find_reach(limit);
 
-    unsigned last = 0;
     while (size_ < enough_) {
       if (open_ != 0 && level_ == 1) {
-        last = sift_leaves(enters);
+        const int before = size_;
+        sift_leaves(enters);
+        queries |= size_ > before ? entered_ : 0;
         continue;
       }
       if (open_ != 0) {
-        const int s = next_slot();
-        open_ ^= 1U << s;
+        const unsigned s = take_slot();
         const uint32_t slot = number_ * kFan + s;
         const unsigned lanes =
             __ballot_sync(kAllLanes, enters(*node_, s, level_, slot, holds_this_lane(entered_)));
@@ -78,9 +83,7 @@ class GroupWalk {
       open_node(limit);
     }
     __syncwarp();
-    const Batch batch{min(size_, kBatch), queries_};
-    queries_ = last;  // for what is left over
-    return batch;
+    return {min(size_, kBatch), queries};
   }
 
  private:
@@ -145,39 +148,40 @@ class GroupWalk {
     if (kNearestFirst && open_ != 0) rank_ = memory_.ranks[level_][lane_id()];
   }
 
-  __device__ int next_slot() const {
-    return kNearestFirst ? least_of_lanes(holds_this_lane(open_) ? rank_ : ~0U) % kFan
-                         : (__ffs(open_) - 1) % static_cast<unsigned>(kFan);
+  __device__ unsigned take_slot() {
+    const unsigned s = kNearestFirst ? least_of_lanes(holds_this_lane(open_) ? rank_ : ~0U) % kFan
+                                     : __ffs(open_) - 1;
+    open_ ^= 1U << s;
+    return s;
   }
 
-  // Adds the candidates of the node's leaves until there are enough, and returns the queries of the
-  // last. A leaf is loaded while the one before is tested. Asking the queries about it costs more
-  // than a few candidates do.
+  // Adds the candidates of the node's leaves until there are enough.
   template <class Enters>
-  __device__ unsigned sift_leaves(const Enters& enters) {
+  __device__ void sift_leaves(const Enters& enters) {
     const uint32_t first = number_ * kFan * kFan + lane_id();
-    unsigned queries;
-    int s = next_slot();
-    Spot<T> spot = spot_at<T>(tree_, first + s * kFan);
-    do {
-      open_ ^= 1U << s;
-      const int following = open_ != 0 ? next_slot() : s;
-      const Spot<T> later = spot_at<T>(tree_, first + following * kFan);
+    const Spot<T>* spots = static_cast<const Spot<T>*>(tree_.nodes[0]) + first;
+    const auto sift = [&](unsigned s, const Spot<T>& spot) {
       const uint32_t position = first + s * kFan;
       const bool passes = (position - common.begin < common.end - common.begin) &
                           is_in_reach(common.nearest(spot.at, spot.at, low_, high_), spot.index);
       const unsigned passing = __ballot_sync(kAllLanes, passes);
       const int count = __popc(passing);
+      // Asking the queries costs more than a few candidates do.
+      if (count > tree_.plan.t_few &&
+          (__ballot_sync(kAllLanes, enters(*node_, s, 1, position / kFan, true)) & entered_) == 0)
+        return;
       if (passes) memory_.positions[size_ + rank_among(passing)] = position;
-      queries = count > 0 ? entered_ : 0;
-      if (count > tree_.plan.t_few)
-        queries &= __ballot_sync(kAllLanes, enters(*node_, s, 1, position / kFan, true));
-      if (queries == 0) __syncwarp();  // the next leaf takes their places
-      size_ += queries != 0 ? count : 0;
-      queries_ |= queries;
-      s = following, spot = later;
+      size_ += count;
+    };
+    do {
+      const unsigned s = take_slot();
+      const Spot<T> spot = spots[s * kFan];
+      if (open_ == 0) return sift(s, spot);
+      const unsigned next = take_slot();
+      const Spot<T> next_spot = spots[next * kFan];
+      sift(s, spot);
+      sift(next, next_spot);
     } while (open_ != 0 && size_ < enough_);
-    return queries;
   }
 
   const Tree& tree_;
@@ -187,7 +191,6 @@ class GroupWalk {
   unsigned waiting_;  // queries whose cloud has not been started
   int enough_ = kBatch;
   int size_ = 0;  // of the batch so far
-  unsigned queries_ = 0;
 
   const Node<T>* node_ = nullptr;
   uint32_t number_ = 0;

@@ -109,7 +109,8 @@ struct Nearest {
       return *reinterpret_cast<const Pack<U, kStep>*>(values + c);
     };
     constexpr int kApart = sizeof(memory.queue[0]);
-    int top = queued * kApart + lane_id() * sizeof(uint32_t);  // in bytes, which saves a shift
+    const uint32_t bottom = shared_address(memory.queue);
+    uint32_t top = shared_address(&memory.queue[queued][lane_id()]);
     do {
       const auto x = step(memory.at[0]), y = step(memory.at[1]), z = step(memory.at[2]);
       const auto positions = step(memory.walk.positions);
@@ -117,13 +118,13 @@ struct Nearest {
         const uint32_t position = positions.at[n];
         if ((probe.rough_distance(x.at[n], y.at[n], z.at[n]) <= bound) &
             (position - seed >= seeds)) {
-          *reinterpret_cast<uint32_t*>(reinterpret_cast<char*>(memory.queue) + top) = position;
+          *static_cast<uint32_t*>(__cvta_shared_to_generic(top)) = position;
           top += kApart;
         }
       }
       c += kStep;
-    } while (!__any_sync(kAllLanes, (top >= kChunk * kApart) | (c >= batch.size)));
-    queued = top / kApart;
+    } while (!__any_sync(kAllLanes, top >= bottom + kChunk * kApart) && c < batch.size);
+    queued = (top - bottom) / kApart;
     return c;
   }
 
@@ -160,15 +161,18 @@ struct Nearest {
       for (int n = 0; n < kChunk; ++n) best[chunk * kChunk + n][lane_id()] = keys[kChunk + n];
     }
     for (int n = 0; n < kChunk; ++n) best[n][lane_id()] = keys[n];
-    if (size > 0 && size <= filled * kChunk) worst = lesser(worst, best[size - 1][lane_id()]);
+    const Key<T> last = best[max(min(size, filled * kChunk) - 1, 0)][lane_id()];
+    const bool tightens = (size <= filled * kChunk) & (last < worst);
+    worst = {tightens ? last.index : worst.index, tightens ? last.distance : worst.distance};
   }
 
   __device__ void search(bool drops, uint32_t wanted_seeds) {
     Walk walk(tree, memory.walk, probe, size > 0 && seeds < probe.end - probe.begin);
     const auto enters = [&](const Node<T>& node, int s, int level, uint32_t /*slot*/,
                             bool entered) {
-      return entered & (Key<T>{node.first[s], probe.nearest(node, s)} < worst) &&
-             (level == 1 || !probe.ignores(node, s));
+      entered &= Key<T>{node.first[s], probe.nearest(node, s)} < worst;
+      if (level > 1) entered &= !probe.ignores(node, s);
+      return entered;
     };
     Batch batch{0, 0};
     int c = 0;
@@ -237,7 +241,7 @@ __global__ void __launch_bounds__(kWarp)
   N nearest{memory, reinterpret_cast<typename N::Keys*>(&memory + 1),
             tree,   probe,
             size,   (most + kChunk - 1) / kChunk};
-  const bool is_bad = has_bad_input(p);
+  const bool is_bad = __any_sync(kAllLanes, has_bad_input(p));  // the vote proves it uniform
   if (!is_bad) {
     if (p.has_radius) nearest.worst.distance = fabs(probe.limit);  // not -0
     nearest.place_seeds(searches_itself(p) ? n : home_of(probe, tree),
@@ -262,11 +266,8 @@ void run(const CudaContext& context, const SearchParams& p, const Tree& tree,
 void list_nearest_in_lanes(const CudaContext& context, const SearchParams& p, const Tree& tree,
                            const SearchResult& out, int longest) {
   dispatch_probe(p, [&]<class P>(std::type_identity<P>) {
-    const int chunk = tree.plan.t_chunk ? tree.plan.t_chunk
-                      : longest <= 4    ? 4
-                      : longest <= 8    ? 8
-                                        : 16;
-    (chunk == 4 ? run<P, 4> : chunk == 8 ? run<P, 8> : run<P, 16>)(context, p, tree, out, longest);
+    const int chunk = tree.plan.t_chunk ? tree.plan.t_chunk : longest <= 24 ? 8 : 16;
+    (chunk == 8 ? run<P, 8> : run<P, 16>)(context, p, tree, out, longest);
   });
 }
 

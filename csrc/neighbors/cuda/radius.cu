@@ -15,6 +15,22 @@ constexpr int kWarps = 4;
 constexpr int kBatch = kWords * kWarp;
 constexpr int kKept = SearchPlan::kKeptBatches;
 
+// This warp's queries. A lane without one stands in for the first.
+struct Group {
+  int64_t first;
+  bool has_query;
+  KeptHits* kept;
+
+  __device__ Group(const SearchParams& p, const Tree& tree, int warp) {
+    const int64_t number = int64_t{blockIdx.x} * kWarps + warp;
+    first = number * tree.plan.group;
+    has_query = lane_id() < tree.plan.group && first + lane_id() < p.queries.size;
+    kept = number < tree.plan.kept_groups ? static_cast<KeptHits*>(tree.hits) + number : nullptr;
+  }
+
+  __device__ int64_t query() const { return has_query ? first + lane_id() : first; }
+};
+
 // Finds the hits of a group. It never drops a query's own point: TrimCount and Lister do.
 template <class P>
 struct Finder {
@@ -30,33 +46,48 @@ struct Finder {
   Memory& memory;
   const P& probe;
   Walk walk;
-  // Unless a period or an underflow brings others to 0, the ignored points are those at that
-  // distance, which is the cheaper test.
-  bool compares_coordinates;
+  // What to ignore: nothing, the queries' own sorted positions from `first` on, or equal
+  // coordinates.
+  enum class Ignored { None, Own, Equal } ignored = Ignored::None;
+  uint32_t first;
+  int seen = 0;  // batches
 
-  __device__ Finder(const SearchParams& p, const Tree& tree, Memory& memory, const P& probe,
-                    bool walks)
+  __device__ Finder(const SearchParams& p, const Tree& tree, Memory& memory, const Group& group,
+                    const P& probe)
       : memory(memory),
         probe(probe),
-        walk(tree, memory.walk, probe, walks && probe.limit >= 0),
-        compares_coordinates(p.ignore_query_point &&
-                             (P::kIsPeriodic || p.faults[kExtremeCoordinate] != kNoFault)) {
+        walk(tree, memory.walk, probe, group.has_query && probe.limit >= 0),
+        first(group.first) {
     memory.balls[lane_id()] = {probe.at[0], probe.at[1], probe.at[2], probe.limit};
+    if (!p.ignore_query_point) return;
+    // Equal points follow each other.
+    bool may_have_copies = !searches_itself(p);
+    for (const int64_t n : {group.query() - 1, group.query() + 1}) {
+      if (may_have_copies || n < 0 || n >= p.points.size) continue;
+      const auto [at, index] = spot_at<T>(tree, n);
+      may_have_copies = probe.is_at(at[0], at[1], at[2]);
+    }
+    ignored = __any_sync(kAllLanes, may_have_copies) ? Ignored::Equal : Ignored::Own;
   }
 
-  // Whole leaves are too small to be worth the second test.
+  // Tests for whole nodes pay only once the walk has turned out long.
+  __device__ bool looks_closer(int level) const { return level > 1 && seen >= kKept; }
+
   __device__ bool enters(const Node<T>& node, int s, int level) const {
-    return (probe.nearest(node, s) <= probe.limit) & (level == 1 || !probe.ignores(node, s));
+    bool is_near = probe.nearest(node, s) <= probe.limit;
+    if (looks_closer(level)) is_near &= !probe.ignores(node, s);
+    return is_near;
   }
 
   __device__ Hits hits_of(const Tree& tree, Batch batch) {
+    ++seen;
     Hits hits;
     Spot<T> points[kWords];
     for (int w = 0; w < kWords; ++w) {
       hits.positions.at[w] = memory.walk.positions[min(w * kWarp + lane_id(), batch.size - 1)];
       points[w] = spot_at<T>(tree, hits.positions.at[w]);
     }
-    if (compares_coordinates) {
+    if (ignored == Ignored::Equal) {
       compare<kWords, true>(points, batch.queries);
     } else if (batch.size > kBatch / 2) {
       compare<kWords, false>(points, batch.queries);
@@ -64,26 +95,34 @@ struct Finder {
       compare<kWords / 2, false>(points, batch.queries);
     }
     __syncwarp();
+    if (ignored == Ignored::Own) {
+      for (int w = 0; w < kWords; ++w) {
+        const uint32_t q = hits.positions.at[w] - first;
+        if (q < kWarp && w * kWarp + lane_id() < batch.size)
+          memory.within[q].at[w] &= ~(1U << lane_id());
+      }
+      __syncwarp();
+    }
     hits.within = holds_this_lane(batch.queries) ? memory.within[lane_id()] : Words{};
     for (int w = 0; w < kWords; ++w)
       hits.within.at[w] &= __funnelshift_lc(~0U, 0, max(batch.size - w * kWarp, 0));
     return hits;
   }
 
-  template <int kUsed, bool kComparesCoordinates>
+  // For all the queries from the first to the last of a set, which seldom has gaps.
+  template <int kUsed, bool kIgnoresEqual>
   __device__ void compare(const Spot<T> (&points)[kWords], unsigned queries) {
-    const T least = probe.ignore ? 0 : -1;
     P other = walk.common;
-    while (queries != 0) {
-      const int q = take_last(queries);
+    const int end = kWarp - __clz(queries);
+#pragma unroll(kIgnoresEqual ? 1 : 4)
+    for (int q = __ffs(queries) - 1; q < end; ++q) {
       const Pack<T, 4> ball = memory.balls[q];
       for (int a = 0; a < 3; ++a) other.at[a] = ball.at[a];
       Words within{};
       for (int w = 0; w < kUsed; ++w) {
         const auto& [x, y, z] = points[w].at;
-        const T distance = other.distance(x, y, z);
-        const bool counts = kComparesCoordinates ? !other.is_at(x, y, z) : distance > least;
-        within.at[w] = __ballot_sync(kAllLanes, (distance <= ball.at[3]) & counts);
+        const bool counts = !kIgnoresEqual || !other.is_at(x, y, z);
+        within.at[w] = __ballot_sync(kAllLanes, (other.distance(x, y, z) <= ball.at[3]) & counts);
       }
       if (lane_id() == 0) memory.within[q] = within;
     }
@@ -131,7 +170,13 @@ struct Lister {
         if (!holds_this_lane(rows)) hits.within = {};
         place = spell_out(hits, place);
       }
-      for (unsigned queries = rows; queries != 0;) write(take_last(queries), start, count);
+      const int own = holds_this_lane(rows) ? count : 0;
+      if (__popc(rows) == 1 || tree.plan.t_prefetch == 32)
+        write<32, 4>(rows, start, own);
+      else if (tree.plan.t_prefetch == 16)
+        write<16, 4>(rows, start, own);
+      else
+        write<8, 7>(rows, start, own);
     }
   }
 
@@ -165,54 +210,55 @@ struct Lister {
     return after;
   }
 
-  // The row of lane q, in steps that end where sectors do.
-  __device__ void write(int q, int start, int count) {
-    constexpr int kInFlight = 2;
-    const auto of_row = [&](auto value) { return __shfl_sync(kAllLanes, value, q); };
-    P query = probe;
-    for (int a = 0; a < 3; ++a) {
-      query.at[a] = of_row(probe.at[a]);
-      if (P::kIsPeriodic) query.period[a] = of_row(probe.period[a]);
-    }
-    const uint32_t* edges = memory.edges + of_row(start);
-    const int size = of_row(count);
-    const int room = of_row(static_cast<int>(lesser<int64_t>(end - edge, count)));
-    const int64_t to = of_row(edge);
-    int self = size;  // its place in the row
-    for (int first = -static_cast<int>(to & 7); first < size; first += kInFlight * kWarp) {
-      Spot<T> points[kInFlight];
-      for (int n = 0; n < kInFlight; ++n)
-        points[n] = spot_at<T>(tree, edges[max(min(first + n * kWarp + lane_id(), size - 1), 0)]);
-      for (int n = 0; n < kInFlight; ++n) {
-        const int e = first + n * kWarp + lane_id();
-        if (excludes_self)
-          self =
-              least_of_lanes(points[n].index == of_row(probe.self) && e >= 0 ? min(e, self) : self);
-        const int place = e > self ? e - 1 : e;
-        if (e >= 0 && e < size && e != self && place < room) {
-          out.index[to + place] = points[n].index;
-          static_cast<T*>(out.distance)[to + place] = query.distance(points[n]);
+  // kLanes to a row, in steps that end where sectors do.
+  template <int kLanes, int kInFlight>
+  __device__ void write(unsigned rows, int start, int count) {
+    constexpr int kRows = kWarp / kLanes;
+    const int room = static_cast<int>(lesser<int64_t>(end - edge, count));
+    int written = 0;
+    for (int top = (__ffs(rows) - 1) / kRows * kRows; top < kWarp - __clz(rows); top += kRows) {
+      const auto of_row = [&](auto value) {
+        return __shfl_sync(kAllLanes, value, top + lane_id() / kLanes);
+      };
+      P query = probe;
+      for (int a = 0; a < 3; ++a) {
+        query.at[a] = of_row(probe.at[a]);
+        if (P::kIsPeriodic) query.period[a] = of_row(probe.period[a]);
+      }
+      const uint32_t* edges = memory.edges + of_row(start);
+      const unsigned size = of_row(count), most = of_row(room);
+      const int64_t to = of_row(edge);
+      int32_t* index = out.index + to;
+      T* distance = static_cast<T*>(out.distance) + to;
+      unsigned self = size;  // its place in the row
+      for (int first = lane_id() % kLanes - (to & 7);
+           __any_sync(kAllLanes, first < static_cast<int>(size)); first += kInFlight * kLanes) {
+        Spot<T> points[kInFlight];
+#pragma unroll
+        for (int n = 0; n < kInFlight; ++n) {
+          if (const unsigned e = first + n * kLanes; e < size)
+            points[n] = spot_at<T>(tree, edges[e]);
+        }
+        if (excludes_self) {
+          const int32_t own = of_row(probe.self);
+          for (int n = 0; n < kInFlight; ++n) {
+            if (const unsigned e = first + n * kLanes; e < size && points[n].index == own) self = e;
+          }
+          self = reduce_lanes(self, cg::less<unsigned>(), kLanes);
+        }
+#pragma unroll
+        for (int n = 0; n < kInFlight; ++n) {
+          const unsigned e = first + n * kLanes, place = e > self ? e - 1 : e;
+          if ((e < size) & (e != self) & (place < most))
+            index[place] = points[n].index, distance[place] = query.distance(points[n]);
         }
       }
+      const int done = __shfl_sync(kAllLanes, min(self < size ? size - 1 : size, most),
+                                   lane_id() % kRows * kLanes);
+      if (lane_id() / kRows * kRows == top) written = done;
     }
-    if (lane_id() == q) edge += min(self < size ? size - 1 : size, room);
+    edge += written;
   }
-};
-
-// This warp's queries. A lane without one stands in for the first.
-struct Group {
-  int64_t first;
-  bool has_query;
-  KeptHits* kept;
-
-  __device__ Group(const SearchParams& p, const Tree& tree, int warp) {
-    const int64_t number = int64_t{blockIdx.x} * kWarps + warp;
-    first = number * tree.plan.group;
-    has_query = lane_id() < tree.plan.group && first + lane_id() < p.queries.size;
-    kept = number < tree.plan.kept_groups ? static_cast<KeptHits*>(tree.hits) + number : nullptr;
-  }
-
-  __device__ int64_t query() const { return has_query ? first + lane_id() : first; }
 };
 
 template <class P>
@@ -224,14 +270,14 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const Group group(p, tree, warp);
   if (group.first >= p.queries.size) return;
   const P probe(p, tree, group.query());
-  Finder<P> finder(p, tree, memory[warp], probe, group.has_query);
+  Finder<P> finder(p, tree, memory[warp], group, probe);
   const auto most = static_cast<uint32_t>(p.has_radius ? p.k : kNoIndex);
   uint32_t count = 0;
   int batches = 0;
   const auto enters = [&](const auto& node, int s, int level, uint32_t slot, bool entered) {
     entered &= finder.enters(node, s, level);
-    if (level == 1) return entered;
-    entered &= count <= most;
+    if (level > 1) entered &= count <= most;
+    if (!finder.looks_closer(level)) return entered;
     const bool swallows = entered && probe.swallows(node, s);
     if (__any_sync(kAllLanes, swallows)) {
       // Others may enter, and their candidates must not be counted again.
@@ -277,11 +323,6 @@ __global__ void __launch_bounds__(kWarps* kWarp)
                    p.exclude_self,
                    out.row_splits[probe.row],
                    out.row_splits[probe.row + 1]};
-  if (tree.plan.t_prefetch && group.has_query && lister.edge < lister.end) {  // TUNE
-    prefetch(out.index + lister.edge), prefetch(out.index + lister.end - 1);
-    prefetch(static_cast<typename P::Scalar*>(out.distance) + lister.edge),
-        prefetch(static_cast<typename P::Scalar*>(out.distance) + lister.end - 1);
-  }
   if (batches <= kKept) {
     const KeptHits& kept = *group.kept;
     for (int n = 0; n < batches; ++n)
@@ -290,7 +331,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
       return Hits{kept.positions[n][lane_id()], kept.within[n][lane_id()]};
     });
   }
-  Finder<P> finder(p, tree, finding[warp], probe, group.has_query);
+  Finder<P> finder(p, tree, finding[warp], group, probe);
   const auto enters = [&](const auto& node, int s, int level, uint32_t /*slot*/, bool entered) {
     return entered & (level == 1 || lister.edge < lister.end) & finder.enters(node, s, level);
   };

@@ -18,22 +18,25 @@ using ShortRun = RunSorter<T, kRunThreads, SortPlan::kShortRun / kRunThreads>;
 template <class T>
 using BucketRun = RunSorter<T, kBucketThreads, longest_run(sizeof(T)) / kBucketThreads>;
 
-// A bucket has 0.4 runs on average. With so many samples to each, five in a million exceed a run.
-constexpr int kSamplesPerBucket = 16;
+// A bucket has 0.4 runs on average. With so many samples to each, one in 15,000 exceeds a run.
+constexpr int kSamplesPerBucket = 12;
 template <class T>
 constexpr int kBucket = BucketRun<T>::kRun * 2 / 5;
 constexpr int kCounterStride = 8;  // a sector each, so that the atomics spread over all of L2
 
-// One point at random from each `stride` of them, so that no pattern in their order misleads.
+// One point at random from each of `size` even parts, so that no pattern in their order misleads.
 template <class T>
 struct Source {
   LoadPoints<T> load;
-  uint32_t stride;
   uint32_t size;
 
   __device__ Point<T> operator[](uint32_t n) const {
-    if (stride == 1) return load.read(n);
-    return load.read(n * stride + __umulhi(fingerprint_term(n, stride) >> 32, stride));
+    const auto all = static_cast<uint32_t>(load.from.size);
+    if (size < all) {
+      const uint32_t first = uint64_t{n} * all / size;
+      n = first + __umulhi(fingerprint_term(n, size) >> 32, all / size);
+    }
+    return load.read(n);
   }
 };
 
@@ -103,7 +106,14 @@ __global__ void __launch_bounds__(1024)
   for (uint32_t n = threadIdx.x; n < keyed; n += blockDim.x) keys[n] = key_of(splitter(n));
   __syncthreads();
 
-  for (uint32_t i = global_thread_id(); i < source.size; i += gridDim.x * blockDim.x) {
+  // A point's place is stored a turn later, so that the thread need not wait for it.
+  const uint32_t threads = gridDim.x * blockDim.x;
+  uint2 place{};
+  for (uint32_t i = global_thread_id();; i += threads) {
+    if (i >= source.size) {
+      if (i >= threads) b.places[i - threads] = place;
+      return;
+    }
     const Point<T> point = source[i];
     uint32_t first = 0, last = keyed;  // the keys leave the answer in this range
     if (key_of.covers(point)) {
@@ -116,7 +126,8 @@ __global__ void __launch_bounds__(1024)
     const uint32_t bucket = first + partition_point(last - first, [&](uint32_t n) {
                               return ZOrder<T>{}(b.splitter(first + n), point);
                             });
-    b.places[i] = {bucket, atomicAdd(&b.starts[bucket * kCounterStride], 1)};
+    if (i >= threads) b.places[i - threads] = place;
+    place = {bucket, atomicAdd(&b.starts[bucket * kCounterStride], 1)};
   }
 }
 
@@ -169,7 +180,7 @@ void sort(const CudaContext& context, const Source<T>& source, Point<T>* out) {
   const auto count = static_cast<uint32_t>(ceil_div(size, kBucket<T>));
   const uint32_t sampled = count * kSamplesPerBucket, counters = count * kCounterStride + 1;
   auto* samples = context.scratch<Point<T>>(sampled);
-  sort(context, Source<T>{source.load, source.stride * size / sampled, sampled}, samples);
+  sort(context, Source<T>{source.load, sampled}, samples);
   const Buckets<T> b{count, samples, context.scratch<uint32_t>(counters),
                      context.scratch<uint2>(size), context.scratch<uint32_t>(size)};
   check_cuda(cudaMemsetAsync(b.starts, 0, counters * sizeof(uint32_t), context.stream));
@@ -189,7 +200,7 @@ void sort(const CudaContext& context, const Source<T>& source, Point<T>* out) {
 
 template <class T>
 void sort_clouds(const CudaContext& context, const LoadPoints<T>& load) {
-  sort(context, Source<T>{load, 1, static_cast<uint32_t>(load.from.size)}, load.out);
+  sort(context, Source<T>{load, static_cast<uint32_t>(load.from.size)}, load.out);
 }
 
 template void sort_clouds(const CudaContext&, const LoadPoints<float>&);

@@ -1,0 +1,301 @@
+// The filter's gradient where each edge meets one cell: for each cell, the product of its edges'
+// features and row values, with the edges as the depth.
+//
+// A warp keeps 64 x 64 sums of one cell in registers, for a range of the tiles of rows. It gathers
+// both operands into a ring of stages of its own. A block's warps take different cells and go from
+// tile to tile together, so that they find each other's rows in L1.
+#include <cstdlib>
+#include "common/cuda/tf32.cuh"
+#include "continuous_conv/cuda/cell_lists.cuh"
+#include "continuous_conv/cuda/launchers.h"
+
+namespace torch_ops::continuous_conv {
+namespace {
+
+constexpr int kMostWarps = 8;
+constexpr int kSide = 64;
+constexpr int kStages = 3;
+
+using Sums = float[kSide / 16][kSide / 8][4];
+
+template <class T>
+struct alignas(128) Stage {
+  static constexpr int kEdges = 32 / sizeof(T);
+  static constexpr int kChunks = kSide * sizeof(T) / 16;
+
+  uint4 chunks[2][kEdges][kChunks];  // of the features, and of the row values
+  float weights[kEdges];
+
+  // Swizzled, so that the fragments' reads meet no bank twice.
+  __device__ uint4& at(int operand, int edge, int chunk) {
+    return chunks[operand][edge][chunk ^ (kIsHalf<T> ? edge % 8 : edge % 4 * 2)];
+  }
+};
+
+// The channel of the v-th of the eight values that a lane of `group` supplies for an edge.
+template <class T>
+__device__ int channel_of(int v, int group) {
+  return kIsHalf<T> ? 8 * v + group : v / 4 * 32 + group * 4 + v % 4;
+}
+
+struct Params {
+  CellLists lists;
+  PointRows<const void*> operands[2];  // the features, and the row values
+  int groups;                          // of cells
+  int sides[2];                        // how many times kSide each operand has
+  int splits;
+  Pack<float, 4>* parts;  // [splits, sides, sides, cells, kSide kSide / 4], as the lanes hold them
+};
+
+// 16-bit products are exact. With weights they are TF32's, which has float32's range.
+template <class T, bool kWeighted>
+__device__ __forceinline__ void add_halves(Stage<T>& stage, Sums& sums) {
+  const int block = lane_id() / 8, line = lane_id() % 8;
+  const auto widened = [](uint32_t word, int side) {
+    return widen(bit_cast<Pack<T, 2>>(word).at[side]);
+  };
+  Fragment a[4][kWeighted ? 2 : 1];
+#pragma unroll
+  for (int j = 0; j < 4; ++j) {
+    const Fragment given = load_transposed(&stage.at(0, line + block / 2 * 8, 2 * j + block % 2));
+    a[j][0] = given;
+#pragma unroll
+    for (int at = 0; kWeighted && at < 8; ++at) {
+      const int k = at / 4, side = at / 2 % 2;
+      const float x =
+          widened(given.at[2 * k + at % 2], side) * stage.weights[8 * k + lane_id() % 4 * 2 + side];
+      a[j][k].at[at % 4] = to_tf32(x);
+    }
+  }
+#pragma unroll
+  for (int n = 0; n < 8; n += 2) {
+    const Fragment b = load_transposed(&stage.at(1, line + block % 2 * 8, n + block / 2));
+#pragma unroll
+    for (int at = 0; at < 4; ++at) {
+      const uint32_t pair[2] = {__float_as_uint(widened(b.at[at], 0)),
+                                __float_as_uint(widened(b.at[at], 1))};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        if constexpr (kWeighted) {
+          mma<float>(sums[j][n + at / 2], a[j][at % 2], pair);
+        } else if (at % 2 == 0) {
+          mma<T>(sums[j][n + at / 2], a[j][0], b.at + at);
+        }
+      }
+    }
+  }
+}
+
+// Tensor cores truncate as they sum, so a stage starts from zero and is added with proper rounding.
+template <bool kWeighted>
+__device__ __forceinline__ void add_floats(Stage<float>& stage, Sums& sums) {
+  float values[2][2][8];  // by operand, edge and channel
+  float scale = 1;
+#pragma unroll
+  for (int operand = 0; operand < 2; ++operand) {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int at = 0; at < 4; ++at) {
+      const int edge = lane_id() % 4 + at / 2 * 4;
+      const auto four =
+          bit_cast<Pack<float, 4>>(stage.at(operand, edge, lane_id() / 4 + at % 2 * 8));
+      for (int v = 0; v < 4; ++v) {
+        const float x = kWeighted && operand == 0 ? four.at[v] * stage.weights[edge] : four.at[v];
+        values[operand][at / 2][at % 2 * 4 + v] = x, bits |= __float_as_uint(x);
+      }
+    }
+    if (!__any_sync(kAllLanes, is_sizable(bits))) {
+      for (int at = 0; at < 16; ++at) values[operand][at / 8][at % 8] *= kLift;
+      scale /= kLift;
+    }
+  }
+  Fragment a[4], a_rest[4];
+#pragma unroll
+  for (int at = 0; at < 16; ++at) {
+    const float x = values[0][at / 2 % 2][at / 4 * 2 + at % 2];
+    a[at / 4].at[at % 4] = __float_as_uint(x),
+                      a_rest[at / 4].at[at % 4] = left_rest(x, truncated(x));
+  }
+#pragma unroll
+  for (int n = 0; n < 8; ++n) {
+    const float x = values[1][0][n], y = values[1][1][n];
+    const uint32_t b[2] = {__float_as_uint(x), __float_as_uint(y)},
+                   b_rest[2] = {right_rest(x), right_rest(y)};
+    float products[4][4] = {};
+    for (int j = 0; j < 4; ++j) mma<BFloat16>(products[j], a_rest[j], b_rest);
+    for (int j = 0; j < 4; ++j) mma<float>(products[j], a[j], b);
+    for (int at = 0; at < 16; ++at) sums[at / 4][n][at % 4] += products[at / 4][at % 4] * scale;
+  }
+}
+
+// One cell's edges in a range of tiles. A record is loaded two batches ahead, and its edges come
+// into L2 one batch ahead. Each warp of the block has to go through all the batches.
+class Feed {
+ public:
+  __device__ Feed(const CellLists& lists, int cell, int first_tile, int end_tile)
+      : lists_(lists), cell_(cell), tile_(first_tile), end_tile_(end_tile) {
+    near_ = load(0);
+    far_ = load(near_.next);
+  }
+
+  // The first of the next `count` edges, and how many of them there are; 0 at the end.
+  __device__ uint2 take(uint32_t count) {
+    while (place_ == end_ && near_.exists) {
+      __syncthreads();
+      place_ = near_.begin, end_ = near_.end, near_ = far_;
+      if (const uint32_t ahead = near_.begin + 16 * lane_id(); ahead < near_.end) {
+        prefetch(lists_.pairs + ahead);
+        if (lists_.weights != nullptr) prefetch(lists_.weights + ahead);
+      }
+      far_ = load(near_.next);
+    }
+    count = min(count, end_ - place_), place_ += count;
+    return {place_ - count, count};
+  }
+
+ private:
+  struct Batch {
+    uint32_t begin, end, next;
+    bool exists;
+  };
+
+  __device__ Batch load(uint32_t next) {
+    next = greatest_of_lanes(next);
+    if (next == 0 && tile_ == end_tile_) return {};
+    const uint32_t* record = lists_.record(next != 0 ? next : tile_++);
+    return {record[min(cell_, lists_.cells)], record[min(cell_ + 1, lists_.cells)],
+            record[lists_.cells + 1], true};
+  }
+
+  const CellLists& lists_;
+  int cell_, tile_, end_tile_;
+  uint32_t place_ = 0, end_ = 0;
+  Batch near_, far_;
+};
+
+template <class T, bool kWeighted>
+__global__ void __launch_bounds__(kMostWarps* kWarp, 1)
+    filter_kernel(const __grid_constant__ Params p) {
+  using S = Stage<T>;
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+  S* stages = &dynamic_shared<S>() + warp * kStages;
+  const int cell = warp * p.groups + blockIdx.x % p.groups, part = blockIdx.x / p.groups;
+  const int split = part / p.sides[1] / p.sides[0], chunk = lane_id() % S::kChunks;
+  const int channels[2] = {part / p.sides[1] % p.sides[0] * kSide + chunk * (kSide / S::kChunks),
+                           part % p.sides[1] * kSide + chunk * (kSide / S::kChunks)};
+  if (__any_sync(kAllLanes, p.lists.cursors->has_overflowed != 0)) return;
+  Feed feed(p.lists, cell, int64_t{p.lists.tiles} * split / p.splits,
+            int64_t{p.lists.tiles} * (split + 1) / p.splits);
+
+  // Lane e holds edge e of the next stage. No edge has the row -1.
+  int2 pair;
+  float weight;
+  const auto read_edges = [&] {
+    const uint2 range = feed.take(S::kEdges);
+    const bool exists = lane_id() < range.y;
+    pair = exists ? p.lists.pairs[range.x + lane_id()] : int2{-1, -1};
+    weight = kWeighted && exists ? p.lists.weights[range.x + lane_id()] : 0;
+    return __any_sync(kAllLanes, exists);
+  };
+  bool is_bad = false;
+  const auto gather = [&](S& stage) {
+    is_bad |= (pair.x >= 0) & (pair.y < 0);
+    if (kWeighted && lane_id() < S::kEdges) stage.weights[lane_id()] = weight;
+#pragma unroll
+    for (int at = 0; at < 8; ++at) {
+      const int operand = at % 2, edge = at / 2 * (kWarp / S::kChunks) + lane_id() / S::kChunks;
+      const int32_t point = __shfl_sync(kAllLanes, operand == 0 ? pair.y : pair.x, edge);
+      const auto width = static_cast<int>(p.operands[operand].channels);
+      const bool exists = (point >= 0) & (channels[operand] < width);
+      copy_async_cached(&stage.at(operand, edge, chunk),
+                        static_cast<const T*>(p.operands[operand].data) +
+                            (exists ? int64_t{point} * width + channels[operand] : 0),
+                        exists);
+    }
+  };
+
+  Sums sums = {};
+  bool has_edges = read_edges();
+  for (int step = 0, gathered = 0, slot = 0; has_edges || step < gathered + kStages - 1; ++step) {
+    if (has_edges) gather(stages[slot]), ++gathered, has_edges = read_edges();
+    slot = slot + 1 < kStages ? slot + 1 : 0;
+    wait_for_earlier_copies<kStages - 1>();
+    __syncwarp();
+    if (step < kStages - 1) continue;
+    if constexpr (kIsHalf<T>) {
+      add_halves<T, kWeighted>(stages[slot], sums);
+    } else {
+      add_floats<kWeighted>(stages[slot], sums);
+    }
+    __syncwarp();
+  }
+
+  if (cell >= p.lists.cells) return;
+  const float spoiler = __any_sync(kAllLanes, is_bad) ? poison<float>() : 0;
+  Pack<float, 4>* out =
+      p.parts + (int64_t{part} * p.lists.cells + cell) * (kSide * kSide / 4) + lane_id();
+#pragma unroll
+  for (int at = 0; at < 32; ++at) {
+    const float* four = sums[at / 8][at % 8];
+    out[at * kWarp] = {four[0] + spoiler, four[1] + spoiler, four[2] + spoiler, four[3] + spoiler};
+  }
+}
+
+template <class T>
+struct AddParts {
+  Params p;
+  int64_t count;  // of one split's sums
+  int64_t channels, outputs;
+  FilterView<void*> out;
+
+  __device__ void operator()(int64_t at) const {
+    const int own = at % (kSide * kSide), lane = own / 4 % kWarp, j = own / 4 / kWarp / 8,
+              n = own / 4 / kWarp % 8;
+    const auto matrix = static_cast<int>(at / (kSide * kSide)), part = matrix / p.lists.cells;
+    const int channel = part / p.sides[1] * kSide + channel_of<T>(2 * j + own / 2 % 2, lane / 4);
+    const int output = part % p.sides[1] * kSide + channel_of<T>(n, lane % 4 * 2 + own % 2);
+    if (channel >= channels || output >= outputs) return;
+    const int splits = p.lists.cursors->has_overflowed != 0 ? 0 : p.splits;
+    double sum = splits > 0 ? 0 : poison<double>();
+#pragma unroll 8
+    for (int split = 0; split < splits; ++split)
+      sum += reinterpret_cast<const float*>(p.parts)[split * count + at];
+    out.at<T>(matrix % p.lists.cells, channel, output) = T(static_cast<float>(sum));
+  }
+};
+
+}  // namespace
+
+void one_cell_filter_result(const CudaContext& context, const SweepParams& p,
+                            PointRows<const void*> features, const CellLists& lists) {
+  dispatch<Half, BFloat16, float>(features.dtype, [&]<class T>(T) {
+    constexpr int kPacked = 16 / sizeof(T);
+    const PointRows<const void*> values =
+        padded_rows(context, p.geometry.lists.rows, {features.dtype, p.outputs, p.row_values},
+                    {features.dtype, ceil_div(p.outputs, kPacked) * kPacked});
+    constexpr int kBytes = kStages * sizeof(Stage<T>);
+    const char* text = std::getenv("T_FW");
+    const int most = text ? std::atoi(text) : kMostWarps;  // TUNE
+    const auto groups =
+        static_cast<int>(ceil_div(lists.cells, lesser(most, context.chip.shared_bytes / kBytes)));
+    const auto warps = static_cast<int>(ceil_div(lists.cells, groups));
+    Params params{lists,
+                  {features, values},
+                  groups,
+                  {static_cast<int>(ceil_div(features.channels, kSide)),
+                   static_cast<int>(ceil_div(values.channels, kSide))}};
+    const int64_t parts = params.sides[0] * params.sides[1],
+                  count = parts * lists.cells * kSide * kSide;
+    // Two waves of blocks, with ranges that are worth their sums and short enough for float32.
+    const int64_t even = 2 * context.chip.multiprocessors * (kMostWarps / most) / (groups * parts);
+    params.splits = static_cast<int>(
+        greater(lesser(even, ceil_div(lists.tiles, 2)), ceil_div(lists.tiles, 256)));
+    params.parts = context.scratch<Pack<float, 4>>(params.splits * count / 4);
+    launch(context, lists.weights != nullptr ? filter_kernel<T, true> : filter_kernel<T, false>,
+           {params.splits * parts * groups, warps * kWarp, size_t{kBytes} * warps}, params);
+    for_each(context, count,
+             AddParts<T>{params, count, p.column_values.channels, p.outputs, p.filter_result});
+  });
+}
+
+}  // namespace torch_ops::continuous_conv
