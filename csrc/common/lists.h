@@ -61,11 +61,14 @@ struct RowSplits {
     return valid ? Row{begin, end, true} : Row{0, 0, false};
   }
 
-  // The row that holds an entry, or -1 if broken splits leave it without one.
-  TORCH_OPS_HD int64_t row_of(int64_t entry) const {
+  // The row that holds an entry, or -1 if broken splits leave it without one. It is found sooner
+  // given an earlier entry's, if that is near.
+  TORCH_OPS_HD int64_t row_of(int64_t entry, int64_t earlier = -1) const {
+    constexpr int64_t kNear = 8;
     if (rows == 0) return -1;
-    int64_t low = 0;
-    for (int64_t span = rows; span > 1;) {
+    const bool is_near = earlier >= 0 && earlier + kNear <= rows && entry < splits[earlier + kNear];
+    int64_t low = is_near ? earlier : 0;
+    for (int64_t span = is_near ? kNear : rows; span > 1;) {
       const int64_t half = span / 2;
       low += splits[low + half] <= entry ? half : 0;
       span -= half;

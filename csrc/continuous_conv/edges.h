@@ -55,26 +55,35 @@ TORCH_OPS_HD Vector<T> row_position(const Geometry& g, int64_t i) {
   return {at[0], at[1], at[2]};
 }
 
-// `centre` is the position of row i.
 template <class T>
-TORCH_OPS_HD Edge<T> edge_of(const Geometry& g, int64_t i, const Vector<T>& centre,
-                             const RawEdge<T>& raw) {
-  const Edge<T> bad{{}, {}, poison<T>(), -1};
-  const int64_t j = raw.column;
-  if (j < 0) return bad;
+struct Scale {
+  Vector<T> by_axis;  // 2 / extent
+  bool is_positive;
+};
 
+// For the point that the extents belong to.
+template <class T>
+TORCH_OPS_HD Scale<T> scale_of(const Geometry& g, int64_t point) {
   const auto common = static_cast<T>(g.scale);
-  Vector<T> scale{common, common, common};
-  bool positive = true;
-  if (g.extents != nullptr) {
-    const T* extents =
-        static_cast<const T*>(g.extents) + (g.transposed ? j : i) * g.extents_point_stride;
-    const T first = 2 / extents[0];
-    const bool by_axis = g.extents_axis_stride != 0;
-    scale = {first, by_axis ? 2 / extents[1] : first, by_axis ? 2 / extents[2] : first};
-    positive = extents[0] > 0 && (!by_axis || (extents[1] > 0 && extents[2] > 0));
-  }
+  if (g.extents == nullptr) return {{common, common, common}, true};
+  const T* extents = static_cast<const T*>(g.extents) + point * g.extents_point_stride;
+  const T first = 2 / extents[0];
+  const bool by_axis = g.extents_axis_stride != 0;
+  return {{first, by_axis ? 2 / extents[1] : first, by_axis ? 2 / extents[2] : first},
+          extents[0] > 0 && (!by_axis || (extents[1] > 0 && extents[2] > 0))};
+}
 
+template <class T>
+TORCH_OPS_HD Edge<T> bad_edge() {
+  return {{}, {}, poison<T>(), -1};
+}
+
+// `centre` is the position of the row.
+template <class T>
+TORCH_OPS_HD Edge<T> edge_of(const Geometry& g, const Scale<T>& given, const Vector<T>& centre,
+                             const RawEdge<T>& raw) {
+  const Vector<T>& scale = given.by_axis;
+  bool positive = given.is_positive && raw.column >= 0;
   const T sign = g.transposed ? -1 : 1;
   T d[3] = {raw.position[0] - centre.x, raw.position[1] - centre.y, raw.position[2] - centre.z};
   if (g.period != nullptr) {
@@ -87,8 +96,15 @@ TORCH_OPS_HD Edge<T> edge_of(const Geometry& g, int64_t i, const Vector<T>& cent
   }
   const auto along = [&](int a) { return sign * d[a] * scale[a]; };
   const Vector<T> q{along(0), along(1), along(2)};
-  if (!positive || !std::isfinite(q.squared_norm())) return bad;
+  if (!positive || !std::isfinite(q.squared_norm())) return bad_edge<T>();
   return {q, scale, raw.weight, raw.column};
+}
+
+template <class T>
+TORCH_OPS_HD Edge<T> edge_of(const Geometry& g, int64_t i, const Vector<T>& centre,
+                             const RawEdge<T>& raw) {
+  if (raw.column < 0) return bad_edge<T>();
+  return edge_of(g, scale_of<T>(g, g.transposed ? raw.column : i), centre, raw);
 }
 
 template <class T>
@@ -160,9 +176,14 @@ struct FilterGrid {
 };
 
 template <class T>
+TORCH_OPS_HD Sample<T> sample_of(const Geometry& g, const FilterGrid<T>& grid,
+                                 const Edge<T>& edge) {
+  return grid.place(map_to_cube(g.mapping, edge.q), edge.weight * window_at(g.window, edge.q));
+}
+
+template <class T>
 TORCH_OPS_HD Sample<T> sample_of(const Geometry& g, const Edge<T>& edge) {
-  return FilterGrid<T>(g).place(map_to_cube(g.mapping, edge.q),
-                                edge.weight * window_at(g.window, edge.q));
+  return sample_of(g, FilterGrid<T>(g), edge);
 }
 
 // The two cells around a settled coordinate. One outside the filter is moved inside, with no

@@ -2,15 +2,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "common/scalar.h"
 
 namespace torch_ops::neighbors {
-static int tune(const char* name, int value) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : value;
-}  // TUNE
 
 SortPlan plan_sort(int64_t points, int coordinate_bytes, const Overrides& overrides) {
   const bool uses_buckets = points > SortPlan::kMostRuns * overrides.capped(SortPlan::kShortRun);
@@ -20,27 +15,22 @@ SortPlan plan_sort(int64_t points, int coordinate_bytes, const Overrides& overri
 
 SearchPlan plan_search(const SearchShape& s, const Chip& chip, const Overrides& overrides) {
   // For fewer, sorting the queries costs more than their shared walks save.
-  const bool are_many =
-      s.queries >= (s.searches_itself ? tune("T_SELF", 2048) : tune("T_TWO", 8192));
+  const bool are_many = s.queries >= (s.searches_itself ? 2048 : 8192);
   const bool has_groups =
       choose<bool>(overrides, {{true, "groups", true, are_many}, {false, "warps"}}).kernel;
-  if (!has_groups)
-    return {false, 1, 0, s.lists_within ? std::min<int64_t>(s.queries, 8192) : 0, 32, 0, 0};
-
-  // Groups are as large as still leaves each multiprocessor some warps.
-  const int64_t most =
-      overrides.forces("groups") ? 32 : s.queries / (tune("T_WARPS", 24) * chip.multiprocessors);
-  const auto group = static_cast<int>(overrides.capped(
-      static_cast<int64_t>(std::bit_floor<uint64_t>(std::clamp<int64_t>(most, 1, 32)))));
-  // 8 KB each.
-  const int64_t kept = std::min<int64_t>(ceil_div(s.queries, group), tune("T_KEPT", 1 << 17));
-  return {true,
-          group,
-          512 / s.coordinate_bytes,
-          s.lists_within ? kept : 0,
-          tune("T_FEW", 20),
-          tune("T_PRE", 0),
-          tune("T_CHUNK", 0)};
+  // Groups are as large as still leaves each multiprocessor 24 warps.
+  const int64_t most = !has_groups ? 1
+                       : overrides.forces("groups")
+                           ? 32
+                           : s.queries / (int64_t{24} * chip.multiprocessors);
+  const auto group =
+      static_cast<int64_t>(std::bit_floor<uint64_t>(std::clamp<int64_t>(most, 1, 32)));
+  SearchPlan plan{has_groups, static_cast<int>(overrides.capped(group)),
+                  has_groups ? 512 / s.coordinate_bytes : 0, 0};
+  // 8 KB each, and so 1 GB at most.
+  if (s.lists_within)
+    plan.kept_groups = std::min<int64_t>(ceil_div(s.queries, plan.group), 1 << 17);
+  return plan;
 }
 
 std::string SearchPlan::describe() const {

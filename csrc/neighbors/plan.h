@@ -24,10 +24,9 @@ struct SearchPlan {
   static constexpr int kKeptBatches = 8;  // by a group, from counting to listing
 
   bool sorts_queries;
-  int group;                       // the queries that share a walk, at most 32
-  int longest_in_lane;             // a longer row of the nearest takes a warp
-  int64_t kept_groups;             // the first so many keep their hits
-  int t_few, t_prefetch, t_chunk;  // TUNE
+  int group;            // the queries that share a walk, at most 32
+  int longest_in_lane;  // a longer row of the nearest takes a warp
+  int64_t kept_groups;  // the first so many keep their hits
 
   std::string describe() const;
 };

@@ -52,8 +52,7 @@ InvertedLists kept_inverse(const Tensor& index, const OptionalTensor& row_splits
                            bool spare, InReplays lists) {
   Launcher launcher(index.device());
   const bool is_capturing = !launcher.can_wait();
-  if (index.numel() == 0 || columns == 0 || index.numel() > std::numeric_limits<int32_t>::max() ||
-      (is_capturing && lists == InReplays::Changes))
+  if (index.numel() == 0 || columns == 0 || index.numel() > std::numeric_limits<int32_t>::max())
     return invert_lists(index, row_splits, columns, spare);
 
   const Tensor splits = row_splits.value_or(index);
@@ -67,7 +66,7 @@ InvertedLists kept_inverse(const Tensor& index, const OptionalTensor& row_splits
     kept = std::make_shared<KeptInverse>();
     outside_graphs(index.device(), [&] {
       kept->fingerprints = at::empty({2, Fingerprints::kParts}, index.options().dtype(at::kLong));
-      // A graph starts with no fingerprints, and so sorts in its first replay.
+      // A graph starts with no fingerprints, and so sorts in its first replay at least.
       if (is_capturing) kept->fingerprints.zero_();
       kept->inverse = is_capturing ? new_inverse(index, row_splits.has_value(), columns)
                                    : invert_lists(index, row_splits, columns, spare);
@@ -76,10 +75,13 @@ InvertedLists kept_inverse(const Tensor& index, const OptionalTensor& row_splits
                     kept->fingerprints};
   }
   using Action = Fingerprints::Action;
+  const bool sorts_anew = is_new && is_capturing && lists == InReplays::Changes;
   launcher([&](const auto& context) {
-    refresh_inverse(context, params_of(index, row_splits, spare, kept->inverse),
+    const InvertParams params = params_of(index, row_splits, spare, kept->inverse);
+    if (sorts_anew) invert(context, params);
+    refresh_inverse(context, params,
                     {static_cast<uint64_t*>(kept->fingerprints.data_ptr()),
-                     is_new && !is_capturing ? Action::Record : Action::Verify});
+                     sorts_anew || (is_new && !is_capturing) ? Action::Record : Action::Verify});
   });
   if (is_new) slot.keep(kept);
   return kept->inverse;

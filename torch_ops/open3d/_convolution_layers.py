@@ -282,9 +282,13 @@ class _SparseConvolution(_Convolution):
             )
         size = size.reshape(())
         extent = self.kernel_size[0] * size
+        # A cloud that searches itself is sorted only once, which on a large one is worth a wait.
+        is_large = not torch.compiler.is_compiling() and len(queries) >= 1 << 16
+        if not is_large or self.offset.any():
+            queries = queries - self.offset.to(queries) * size
         found = self.fixed_radius_search(
             points,
-            queries - self.offset.to(queries) * size,
+            queries,
             0.51 * extent,
             points_row_splits,
             queries_row_splits,

@@ -8,45 +8,77 @@
 namespace torch_ops::continuous_conv {
 
 // In a warp's shared memory, with a row for each lane: a chain for each cell, through a batch of up
-// to `room` of the row's edges. A bad edge has the column -1.
+// to `room` of the row's edges. Edge 0 is the end of every chain. It has the column -1 and the
+// weight 0, and so has a bad edge.
 class CellChains {
  public:
-  static constexpr int kEnd = 255;
-
   struct Shape {
     int cells, room;
     bool has_weights;
 
-    TORCH_OPS_HD int bytes() const { return kWarp * (cells + room * (has_weights ? 9 : 5)); }
+    TORCH_OPS_HD int links_at() const { return 4 * kWarp * (room + 1) * (has_weights ? 2 : 1); }
+    TORCH_OPS_HD int bytes() const { return links_at() + kWarp * (room + 1 + cells); }
   };
 
   __device__ CellChains(const Shape& shape, char* memory)
       : shape_(shape),
         columns_(reinterpret_cast<int32_t*>(memory) + lane_id()),
-        links_(reinterpret_cast<uint8_t*>(memory) + shape.bytes() -
-               kWarp * (shape.cells + shape.room) + lane_id()) {}
+        links_(reinterpret_cast<uint8_t*>(memory) + shape.links_at() + lane_id()) {}
 
-  __device__ int first(int cell) const { return links_[(shape_.room + cell) * kWarp]; }
-  __device__ int next(int edge) const { return links_[edge * kWarp]; }
-  __device__ int32_t column(int edge) const { return columns_[edge * kWarp]; }
-  __device__ float weight(int edge) const {
-    return shape_.has_weights ? __int_as_float(columns_[(shape_.room + edge) * kWarp]) : 1;
+  __device__ uint8_t& first(int cell) const { return links_[(shape_.room + 1 + cell) * kWarp]; }
+  __device__ uint8_t& next(int edge) const { return links_[edge * kWarp]; }
+  __device__ int32_t& column(int edge) const { return columns_[edge * kWarp]; }
+  __device__ float& weight(int edge) const {  // if it has weights
+    return reinterpret_cast<float*>(columns_)[(shape_.room + 1 + edge) * kWarp];
   }
 
-  // Takes `count` edges of row i from `begin` on; a broken row has one bad edge. Calls
-  // found(cell, column) for each.
-  template <class Found>
-  __device__ void fill(const Geometry& g, int64_t i, bool is_valid, int64_t begin, int count,
-                       const Found& found) {
-    constexpr int kTogether = 4;
-    for (int cell = 0; cell < shape_.cells; ++cell) links_[(shape_.room + cell) * kWarp] = kEnd;
-    if (count <= 0) return;
+  // Takes `count` edges of row i from `begin` on, and returns whether one was bad. A broken row has
+  // one bad edge.
+  __device__ bool fill(const Geometry& g, int64_t i, bool is_valid, int64_t begin,
+                       int count) const {
+    for (int cell = 0; cell < shape_.cells; ++cell) first(cell) = 0;
+    next(0) = 0, column(0) = -1;
+    if (shape_.has_weights) weight(0) = 0;
+    if (count <= 0) return false;
+    if (!is_valid) return add(1, 0, -1, 0), true;
+    if (g.mapping != Mapping::Identity || g.extents_point_stride != 0 || g.period != nullptr ||
+        g.positions_by_edge || shape_.has_weights)
+      return add_edges<2>(g, i, begin, count);
+    // Voxels get a copy of the code that has a quarter of the instructions.
+    Geometry plain = g;
+    plain.mapping = Mapping::Identity, plain.window = Window::None, plain.positions_by_edge = false;
+    plain.period = plain.weights = nullptr, plain.weight_order = nullptr;
+    plain.extents_point_stride = 0;
+    return add_edges<4>(plain, i, begin, count);
+  }
+
+  // Calls body(lanes, edge) while any lane has another edge in the cell.
+  template <class Body>
+  __device__ void walk(int cell, const Body& body) const {
+    int edge = first(cell);
+    for (unsigned lanes; (lanes = __ballot_sync(kAllLanes, edge != 0)) != 0; edge = next(edge))
+      body(lanes, edge);
+  }
+
+ private:
+  __device__ void add(int edge, int cell, int32_t point, float factor) const {
+    column(edge) = point;
+    if (shape_.has_weights) weight(edge) = factor;
+    next(edge) = first(cell), first(cell) = edge;
+  }
+
+  template <int kTogether>
+  __device__ __forceinline__ bool add_edges(const Geometry& g, int64_t i, int64_t begin,
+                                            int count) const {
     const Vector<float> centre = row_position<float>(g, i);
-    const auto link_at = [&](int e) {
-      return is_valid && e < count ? fetch_link(g, begin + e) : Link{};
-    };
+    FilterGrid<float> grid(g);
+    grid.x.nearest = grid.y.nearest = grid.z.nearest = true;
+    const Scale<float> common = scale_of<float>(g, 0);
+    // Lanes past their row's end repeat its last edge.
+    const auto link_at = [&](int e) { return fetch_link(g, begin + min(e, count - 1)); };
     Link links[kTogether];
     for (int n = 0; n < kTogether; ++n) links[n] = link_at(n);
+    bool has_bad = false;
     for (int first = 0; first < count; first += kTogether) {
       RawEdge<float> raw[kTogether];
 #pragma unroll
@@ -55,35 +87,22 @@ class CellChains {
       for (int n = 0; n < kTogether; ++n) links[n] = link_at(first + kTogether + n);
 #pragma unroll
       for (int n = 0; n < kTogether; ++n) {
-        const int e = first + n;
-        if (e >= count) break;
-        const Sample<float> sample = sample_of(g, edge_of(g, i, centre, raw[n]));
-        const auto cell =
-            static_cast<int>((sample.t.z * g.size[1] + sample.t.y) * g.size[0] + sample.t.x);
-        const int32_t column = is_nan(sample.weight) ? -1 : raw[n].column;
-        columns_[e * kWarp] = column;
-        if (shape_.has_weights) columns_[(shape_.room + e) * kWarp] = __float_as_int(sample.weight);
-        uint8_t& head = links_[(shape_.room + cell) * kWarp];
-        links_[e * kWarp] = head, head = e;
-        found(cell, column);
+        const Edge<float> edge = g.extents_point_stride == 0 ? edge_of(g, common, centre, raw[n])
+                                                             : edge_of(g, i, centre, raw[n]);
+        const auto [t, weight] = sample_of(g, grid, edge);
+        const bool is_bad = is_nan(weight);
+        has_bad |= is_bad;
+        if (first + n < count)
+          add(first + n + 1, static_cast<int>((t.z * g.size[1] + t.y) * g.size[0] + t.x),
+              is_bad ? -1 : edge.column, is_bad ? 0 : weight);
       }
     }
+    return has_bad;
   }
 
-  // Calls body(lanes, edge) while any lane has another edge in the cell. The others have kEnd.
-  template <class Body>
-  __device__ void walk(int cell, const Body& body) const {
-    int edge = first(cell);
-    for (unsigned lanes; (lanes = __ballot_sync(kAllLanes, edge != kEnd)) != 0;) {
-      body(lanes, edge);
-      if (edge != kEnd) edge = next(edge);
-    }
-  }
-
- private:
   const Shape& shape_;
-  int32_t* columns_;  // [room, 32], then as many weights
-  uint8_t* links_;    // [room + cells, 32]: each edge's next, then each cell's first
+  int32_t* columns_;  // [room + 1, 32], then as many weights
+  uint8_t* links_;    // [room + 1 + cells, 32]: each edge's next, then each cell's first
 };
 
 // In global memory, for the filter's gradient. Each batch of a tile of rows has a record. The first

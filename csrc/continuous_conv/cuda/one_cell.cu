@@ -39,7 +39,7 @@ struct Params {
   const int32_t* order;
   CellChains::Shape chains;
   const void* features;
-  int width, row_bytes, slices, outputs;
+  int row_bytes, slices, outputs;
   const Stage* filters;  // [output tiles, cells, slices]
   const float* scales;   // of each stage, for float32: see kLift
   void* out;             // null if only the lists are wanted
@@ -51,8 +51,8 @@ struct Shared {
     Stage stages[2];
     uint32_t places[kWarps][kOneCellCells];  // in the lists
   };
-  uint8_t is_used[kOneCellCells];
-  uint8_t used[kOneCellCells];  // those cells, in order
+  unsigned used[kWarps][kOneCellCells / kWarp];  // a bit for each cell
+  uint8_t cells[kOneCellCells + 16];             // those that any warp uses, in order
 };
 
 // Returns the next batch's record.
@@ -98,8 +98,7 @@ __device__ uint32_t write_lists(const CellLists& lists, const CellChains& chains
   for (int cell = 0; cell < lists.cells; ++cell) {
     uint32_t place = shared.places[warp][cell];
     chains.walk(cell, [&](unsigned lanes, int edge) {
-      if (const uint32_t to = place + rank_among(lanes);
-          edge != CellChains::kEnd && to < lists.room.edges) {
+      if (const uint32_t to = place + rank_among(lanes); edge != 0 && to < lists.room.edges) {
         lists.pairs[to] = {row, chains.column(edge)};
         if (lists.weights != nullptr) lists.weights[to] = chains.weight(edge);
       }
@@ -132,27 +131,24 @@ template <class T, bool kSmall>
 struct Step {
   static constexpr int kUsed = kIsHalf<T> && kSmall ? kDepth / 2 : kDepth;
   static constexpr int kParts = kIsHalf<T> ? kUsed / 2 : 1;
+
   uint32_t values[4][kDepth][2];
   float weight;  // of this lane's row
 
+  // Channels past the end repeat the last, and meet zeros in the filter.
   __device__ __forceinline__ void fetch(const Params& p, const CellChains& chains, int edge,
                                         int slice) {
-    const bool exists = edge != CellChains::kEnd;
-    const int32_t own = exists ? chains.column(edge) : -1;
-    weight = !exists ? 0 : own < 0 ? poison<float>() : chains.weight(edge);
-    // Channels past the end repeat the last, and meet zeros in the filter.
-    const T* from[kParts];
+    const int32_t own = chains.column(edge);
+    const char* from[kParts];
     for (int part = 0; part < kParts; ++part)
-      from[part] =
-          static_cast<const T*>(p.features) +
-          min(slice * kSlice<T> + 32 * part + lane_id() % 4 * kPacked<T>, p.width - kPacked<T>);
+      from[part] = static_cast<const char*>(p.features) +
+                   min(64U * (slice * kParts + part) + lane_id() % 4 * 16, p.row_bytes - 16U);
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
       const int32_t column = __shfl_sync(kAllLanes, own, 8 * n + lane_id() / 4);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        const uint4 four = load_if(
-            column >= 0, reinterpret_cast<const char*>(from[part]) + int64_t{column} * p.row_bytes);
+        const uint4 four = load_if(column >= 0, from[part] + int64_t{column} * p.row_bytes);
         memcpy(values[n][kIsHalf<T> ? 2 * part : 2], &four, sizeof(four));
       }
     }
@@ -182,24 +178,34 @@ struct Step {
           right_rest(__uint_as_float(values[at / 4][2 + at / 2 % 2][at % 2]));
   }
 
-  __device__ __forceinline__ void add(const Stage& stage, float scale, Sums<kSmall>& sums) {
-    if constexpr (!kIsHalf<T>) split(), weight *= scale;
+  // Adds the products with block j of the outputs.
+  __device__ __forceinline__ void multiply(const Stage& stage, int j, int k,
+                                           float (&sums)[4][4]) const {
+    const Fragment filter = stage.fragments[j][k][lane_id()];
+#pragma unroll
+    for (int n = 0; n < 4; ++n)
+      !kIsHalf<T>&& k < 2 ? mma<BFloat16>(sums[n], filter, values[n][k])
+                          : mma<T>(sums[n], filter, values[n][k]);
+  }
+
+  __device__ __forceinline__ void add(const Stage& stage, Sums<kSmall>& sums) const {
+#pragma unroll
+    for (int at = 0; at < kUsed * sums.kBlocks; ++at)
+      multiply(stage, at % sums.kBlocks, at / sums.kBlocks, sums.at[at % sums.kBlocks]);
+  }
+
+  // Tensor cores truncate as they sum, so float32 comes this way even without weights.
+  __device__ __forceinline__ void add_weighted(const Stage& stage, Sums<kSmall>& sums) {
+    if constexpr (!kIsHalf<T>) split();
     float weights[4][2];
     for (int at = 0; at < 8; ++at)
       weights[at / 2][at % 2] =
           __shfl_sync(kAllLanes, weight, at / 2 * 8 + lane_id() % 4 * 2 + at % 2);
-
 #pragma unroll
     for (int j = 0; j < sums.kBlocks; ++j) {
       float products[4][4] = {};
 #pragma unroll
-      for (int k = 0; k < kUsed; ++k) {
-        const Fragment filter = stage.fragments[j][k][lane_id()];
-#pragma unroll
-        for (int n = 0; n < 4; ++n)
-          !kIsHalf<T>&& k < 2 ? mma<BFloat16>(products[n], filter, values[n][k])
-                              : mma<T>(products[n], filter, values[n][k]);
-      }
+      for (int k = 0; k < kUsed; ++k) multiply(stage, j, k, products);
 #pragma unroll
       for (int at = 0; at < 16; ++at)
         sums.at[j][at / 4][at % 4] += weights[at / 4][at % 2] * products[at / 4][at % 4];
@@ -207,61 +213,89 @@ struct Step {
   }
 };
 
-template <class T, bool kSmall>
-__device__ __forceinline__ void apply_filter(const Params& p, const CellChains& chains,
-                                             Shared& shared, int tile, Sums<kSmall>& sums) {
-  int used = 0;
-  for (int cell = lane_id(), first = 0; first < p.chains.cells; cell += kWarp, first += kWarp) {
-    const unsigned lanes = __ballot_sync(kAllLanes, shared.is_used[cell] != 0);
-    if (threadIdx.x < kWarp && holds_this_lane(lanes)) shared.used[used + rank_among(lanes)] = cell;
-    used += __popc(lanes);
+// Lists the cells that any row of the block uses, and returns their number.
+__device__ int find_used_cells(const Params& p, const CellChains& chains, Shared& shared,
+                               int warp) {
+  const int words = (p.chains.cells + kWarp - 1) / kWarp;
+  for (int word = 0; word < words; ++word) {
+    unsigned used = 0;
+    for (int cell = min(p.chains.cells - word * kWarp, kWarp) - 1; cell >= 0; --cell)
+      used = 2 * used + (chains.first(word * kWarp + cell) != 0 ? 1 : 0);
+    used = cg::reduce(this_warp(), used, cg::bit_or<unsigned>());
+    if (lane_id() == 0) shared.used[warp][word] = used;
   }
   __syncthreads();
-  const auto number = [&](int n, int slice) {
-    return (tile * p.chains.cells + shared.used[n]) * p.slices + slice;
-  };
-  const auto load = [&](int n, int slice, Stage& to) {
-    if (n == used || threadIdx.x >= kLoaders) return;
-    const Fragment* from = &p.filters[number(n, slice)].fragments[0][0][0] + threadIdx.x;
+  int count = 0;
+  for (int word = 0; word < words; ++word) {
+    const unsigned used =
+        cg::reduce(this_warp(), lane_id() < blockDim.x / kWarp ? shared.used[lane_id()][word] : 0,
+                   cg::bit_or<unsigned>());
+    if (warp == 0 && holds_this_lane(used))
+      shared.cells[count + rank_among(used)] = word * kWarp + lane_id();
+    count += __popc(used);
+  }
+  if (threadIdx.x == 0) shared.cells[count] = 0;
+  __syncthreads();
+  return count;
+}
+
+template <class T, bool kSmall, bool kWeighted>
+__device__ __forceinline__ void apply_filter(const Params& p, const CellChains& chains,
+                                             Shared& shared, int used, int tile,
+                                             Sums<kSmall>& sums) {
+  const int first_stage = tile * p.chains.cells * p.slices;
+  const Fragment* filters = &p.filters[first_stage].fragments[0][0][0] + threadIdx.x;
+  const auto load = [&](int stage, Stage& to) {
+    if (threadIdx.x >= kLoaders) return;
 #pragma unroll
     for (int at = 0; at < sums.kBlocks * kDepth * kWarp; at += kLoaders)
-      copy_async(&to.fragments[0][0][0] + threadIdx.x + at, from + at);
+      copy_async(&to.fragments[0][0][0] + threadIdx.x + at,
+                 filters + stage * int64_t{sizeof(Stage) / 16} + at);
   };
 
-  load(0, 0, shared.stages[0]);
+  int cell = shared.cells[0], edge = chains.first(cell);
+  load(cell * p.slices, shared.stages[0]);
   for (int n = 0, slice = 0, side = 0; n < used;) {
     // The first features are on their way while the block waits for the stage.
     Step<T, kSmall> step;
-    int edge = chains.first(shared.used[n]);
     step.fetch(p, chains, edge, slice);
-    const float scale = kIsHalf<T> ? 1 : p.scales[number(n, slice)];
+    const float scale = kIsHalf<T> ? 1 : p.scales[first_stage + cell * p.slices + slice];
     const int next_slice = slice + 1 < p.slices ? slice + 1 : 0;
     n += next_slice == 0 ? 1 : 0;
+    cell = shared.cells[n];
+    const int next_edge = chains.first(cell);
     wait_for_copies();
     __syncthreads();
-    load(n, next_slice, shared.stages[side ^ 1]);
-    for (bool goes_on = __any_sync(kAllLanes, edge != CellChains::kEnd); goes_on;) {
-      if (edge != CellChains::kEnd) edge = chains.next(edge);
-      step.add(shared.stages[side], scale, sums);
-      goes_on = __any_sync(kAllLanes, edge != CellChains::kEnd);
+    load(cell * p.slices + next_slice, shared.stages[side ^ 1]);
+    for (bool goes_on = __any_sync(kAllLanes, edge != 0); goes_on;) {
+      if constexpr (kWeighted)
+        step.weight = scale * (p.chains.has_weights ? chains.weight(edge) : 1);
+      edge = chains.next(edge);
+      kWeighted ? step.add_weighted(shared.stages[side], sums)
+                : step.add(shared.stages[side], sums);
+      goes_on = __any_sync(kAllLanes, edge != 0);
       if (goes_on) step.fetch(p, chains, edge, slice);
     }
-    slice = next_slice, side ^= 1;
+    slice = next_slice, side ^= 1, edge = next_edge;
   }
+  wait_for_copies();
 }
 
 template <class T, bool kSmall>
-__device__ __forceinline__ void store_rows(const Params& p, int32_t own_row, int tile,
+__device__ __forceinline__ void store_rows(const Params& p, int32_t own_row, bool is_bad, int tile,
                                            const Sums<kSmall>& sums) {
+  const unsigned bad_rows = __ballot_sync(kAllLanes, is_bad);
 #pragma unroll
   for (int at = 0; at < 8; ++at) {
     const int n = at / 2, side = at % 2;
-    const int32_t row = __shfl_sync(kAllLanes, own_row, 8 * n + lane_id() % 4 * 2 + side);
+    const int owner = 8 * n + lane_id() % 4 * 2 + side;
+    const int32_t row = __shfl_sync(kAllLanes, own_row, owner);
+    const float spoiler = (bad_rows >> owner & 1) != 0 ? poison<float>() : 0;
 #pragma unroll
     for (int j = 0; j < sums.kBlocks; j += 2) {
       const int output = tile * kOutputs + output_of(j, lane_id() / 4, 0);
       Pack<T, 4> four;
-      for (int v = 0; v < 4; ++v) four.at[v] = T(sums.at[j + v / 2][n][v % 2 * 2 + side]);
+      for (int v = 0; v < 4; ++v) four.at[v] = T(sums.at[j + v / 2][n][v % 2 * 2 + side] + spoiler);
       T* out = static_cast<T*>(p.out) + int64_t{row} * p.outputs + output;
       if (row < 0 || output >= p.outputs) continue;
       if (p.outputs % 4 == 0) {
@@ -276,7 +310,7 @@ __device__ __forceinline__ void store_rows(const Params& p, int32_t own_row, int
   }
 }
 
-template <class T, bool kSmall>
+template <class T, bool kSmall, bool kWeighted>
 __global__ void __launch_bounds__(kWarps* kWarp, kSmall&& kIsHalf<T> ? 3 : 2)
     one_cell_kernel(const __grid_constant__ Params p, unsigned output_tiles) {
   Shared& shared = dynamic_shared<Shared>();
@@ -286,28 +320,24 @@ __global__ void __launch_bounds__(kWarps* kWarp, kSmall&& kIsHalf<T> ? 3 : 2)
   uint32_t record = blockIdx.x / output_tiles;
   const int64_t n = int64_t{record} * blockDim.x + threadIdx.x;
   const int32_t i = n < g.lists.rows ? static_cast<int32_t>(Chunk{p.order, 0, 0}[n]) : -1;
-  const Row row = i >= 0 ? g.short_row(i) : Row{0, 0, true};
-  const int size = row.valid ? static_cast<int>(row.size()) : 1;
-
   Sums<kSmall> sums;
+  bool is_bad = false;
   for (int done = 0;; done += p.chains.room) {
-    block::fill(shared.is_used, kOneCellCells, uint8_t{0});
-    __syncthreads();
-    chains.fill(g, i, row.valid, row.begin + done, min(size - done, p.chains.room),
-                [&](int cell, int32_t column) {
-                  shared.is_used[cell] = 1;
-                  // In a cloud's list of itself, this brings each point's features into L2 once.
-                  if (column == i)
-                    prefetch(static_cast<const T*>(p.features) + int64_t{column} * p.width);
-                });
-    const bool has_more = __any_sync(kAllLanes, __syncthreads_or(size - done > p.chains.room));
+    const Row row = i >= 0 ? g.short_row(i) : Row{0, 0, true};
+    const int left = (row.valid ? static_cast<int>(row.size()) : 1) - done;
+    // In a cloud's list of itself, this brings each point's features into L2 in time.
+    if (i >= 0 && g.lists.rows == g.lists.columns)
+      prefetch(static_cast<const char*>(p.features) + int64_t{i} * p.row_bytes);
+    is_bad |= chains.fill(g, i, row.valid, row.begin + done, min(left, p.chains.room));
+    const bool has_more = __any_sync(kAllLanes, __syncthreads_or(left > p.chains.room));
     if (p.lists.records != nullptr && tile == 0)
       record = write_lists(p.lists, chains, shared, warp, i, record, has_more);
-    if (p.out != nullptr) apply_filter<T>(p, chains, shared, tile, sums);
+    if (p.out != nullptr)
+      apply_filter<T, kSmall, kWeighted>(p, chains, shared,
+                                         find_used_cells(p, chains, shared, warp), tile, sums);
     if (!has_more) break;
-    __syncthreads();
   }
-  if (p.out != nullptr) store_rows<T>(p, i, tile, sums);
+  if (p.out != nullptr) store_rows<T>(p, i, is_bad, tile, sums);
 }
 
 // A block takes a stage, and a thread one lane's part of a fragment.
@@ -366,7 +396,7 @@ void one_cell_sweep(const CudaContext& context, const SweepParams& p,
   const char* text = std::getenv("T_OW");
   const int warps = text ? std::atoi(text) : kWarps;  // TUNE
   const bool are_long = !has_weights && g.lists.entries > 20 * g.lists.rows && g.cells() <= 64;
-  const CellChains::Shape chains{g.cells(), are_long ? 64 : 32, has_weights};
+  const CellChains::Shape chains{g.cells(), are_long ? 64 : 30, has_weights};
   const int64_t tiles = ceil_div(g.lists.rows, warps * kWarp);
   const int64_t output_tiles = p.row_result != nullptr ? ceil_div(p.outputs, kOutputs) : 1;
   const bool wants_lists = p.filter_result.data != nullptr;
@@ -382,7 +412,6 @@ void one_cell_sweep(const CudaContext& context, const SweepParams& p,
                         p.order,
                         chains,
                         features.data,
-                        static_cast<int>(features.channels),
                         static_cast<int>(features.channels * sizeof(T)),
                         slices,
                         static_cast<int>(p.outputs),
@@ -391,7 +420,11 @@ void one_cell_sweep(const CudaContext& context, const SweepParams& p,
                         p.row_result,
                         lists};
     const bool is_small = p.outputs <= 32 && (!kIsHalf<T> || features.channels <= 32);
-    launch(context, is_small ? one_cell_kernel<T, true> : one_cell_kernel<T, false>,
+    const auto kernel =
+        has_weights ? (is_small ? one_cell_kernel<T, true, true> : one_cell_kernel<T, false, true>)
+                    : (is_small ? one_cell_kernel<T, true, !kIsHalf<T>>
+                                : one_cell_kernel<T, false, !kIsHalf<T>>);
+    launch(context, kernel,
            {tiles * output_tiles, warps * kWarp, sizeof(Shared) + warps * chains.bytes()}, params,
            output_tiles);
   });

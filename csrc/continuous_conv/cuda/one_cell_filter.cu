@@ -40,9 +40,10 @@ __device__ int channel_of(int v, int group) {
 
 struct Params {
   CellLists lists;
-  PointRows<const void*> operands[2];  // the features, and the row values
-  int groups;                          // of cells
-  int sides[2];                        // how many times kSide each operand has
+  const void* operands[2];  // the features, and the row values
+  int row_bytes[2];
+  int groups;    // of cells
+  int sides[2];  // how many times kSide each operand has
   int splits;
   Pack<float, 4>* parts;  // [splits, sides, sides, cells, kSide kSide / 4], as the lanes hold them
 };
@@ -141,8 +142,10 @@ class Feed {
   // The first of the next `count` edges, and how many of them there are; 0 at the end.
   __device__ uint2 take(uint32_t count) {
     while (place_ == end_ && near_.exists) {
-      __syncthreads();
-      place_ = near_.begin, end_ = near_.end, near_ = far_;
+      if (lists_.room.has_overflowed == 0)
+        __syncthreads();  // TUNE
+                          // The reductions prove these uniform.
+      place_ = greatest_of_lanes(near_.begin), end_ = greatest_of_lanes(near_.end), near_ = far_;
       if (const uint32_t ahead = near_.begin + 16 * lane_id(); ahead < near_.end) {
         prefetch(lists_.pairs + ahead);
         if (lists_.weights != nullptr) prefetch(lists_.weights + ahead);
@@ -179,59 +182,77 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   using S = Stage<T>;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   S* stages = &dynamic_shared<S>() + warp * kStages;
-  const int cell = warp * p.groups + blockIdx.x % p.groups, part = blockIdx.x / p.groups;
+  const int cell = blockIdx.x % p.groups * (blockDim.x / kWarp) + warp,
+            part = blockIdx.x / p.groups;
   const int split = part / p.sides[1] / p.sides[0], chunk = lane_id() % S::kChunks;
-  const int channels[2] = {part / p.sides[1] % p.sides[0] * kSide + chunk * (kSide / S::kChunks),
-                           part % p.sides[1] * kSide + chunk * (kSide / S::kChunks)};
+  const int sides[2] = {part / p.sides[1] % p.sides[0], part % p.sides[1]};
   if (__any_sync(kAllLanes, p.lists.cursors->has_overflowed != 0)) return;
   Feed feed(p.lists, cell, int64_t{p.lists.tiles} * split / p.splits,
             int64_t{p.lists.tiles} * (split + 1) / p.splits);
 
-  // Lane e holds edge e of the next stage. No edge has the row -1.
-  int2 pair;
-  float weight;
-  const auto read_edges = [&] {
-    const uint2 range = feed.take(S::kEdges);
-    const bool exists = lane_id() < range.y;
-    pair = exists ? p.lists.pairs[range.x + lane_id()] : int2{-1, -1};
-    weight = kWeighted && exists ? p.lists.weights[range.x + lane_id()] : 0;
-    return __any_sync(kAllLanes, exists);
+  // A lane copies one chunk of four edges. Channels past the end repeat the last, and edges past
+  // the end the first, as zeros.
+  constexpr int kApart = kWarp / S::kChunks;
+  const char* from[2];
+  for (int operand = 0; operand < 2; ++operand)
+    from[operand] = static_cast<const char*>(p.operands[operand]) +
+                    min(16 * (sides[operand] * S::kChunks + chunk), p.row_bytes[operand] - 16);
+  struct Edges {  // one for each lane
+    int count;
+    int2 pair;
+    float weight;
   };
-  bool is_bad = false;
-  const auto gather = [&](S& stage) {
-    is_bad |= (pair.x >= 0) & (pair.y < 0);
-    if (kWeighted && lane_id() < S::kEdges) stage.weights[lane_id()] = weight;
+  const auto read_edges = [&] {
+    const uint2 range = feed.take(kWarp);
+    Edges edges{static_cast<int>(range.y)};
+    const uint32_t at = range.x + (lane_id() < range.y ? lane_id() : 0);
+    if (range.y > 0) edges.pair = p.lists.pairs[at];
+    if (kWeighted && lane_id() < range.y) edges.weight = p.lists.weights[at];
+    return edges;
+  };
+  const auto gather = [&](S& stage, const Edges& edges, int first) {
+    if (kWeighted && static_cast<unsigned>(lane_id() - first) < S::kEdges)
+      stage.weights[lane_id() - first] = edges.weight;
+    const uint32_t points[2] = {static_cast<uint32_t>(max(edges.pair.y, 0)),
+                                static_cast<uint32_t>(edges.pair.x)};
 #pragma unroll
     for (int at = 0; at < 8; ++at) {
-      const int operand = at % 2, edge = at / 2 * (kWarp / S::kChunks) + lane_id() / S::kChunks;
-      const int32_t point = __shfl_sync(kAllLanes, operand == 0 ? pair.y : pair.x, edge);
-      const auto width = static_cast<int>(p.operands[operand].channels);
-      const bool exists = (point >= 0) & (channels[operand] < width);
+      const int operand = at % 2, edge = at / 2 * kApart + lane_id() / S::kChunks;
+      const uint64_t point = __shfl_sync(kAllLanes, points[operand], first + edge);
       copy_async_cached(&stage.at(operand, edge, chunk),
-                        static_cast<const T*>(p.operands[operand].data) +
-                            (exists ? int64_t{point} * width + channels[operand] : 0),
-                        exists);
+                        from[operand] + point * static_cast<uint32_t>(p.row_bytes[operand]),
+                        first + edge < edges.count);
     }
   };
 
   Sums sums = {};
-  bool has_edges = read_edges();
-  for (int step = 0, gathered = 0, slot = 0; has_edges || step < gathered + kStages - 1; ++step) {
-    if (has_edges) gather(stages[slot]), ++gathered, has_edges = read_edges();
+  int least_column = 0, slot = 0, gathered = 0;
+  // Adds the oldest stage, which is step - (kStages - 1).
+  const auto advance = [&](int step) {
     slot = slot + 1 < kStages ? slot + 1 : 0;
     wait_for_earlier_copies<kStages - 1>();
     __syncwarp();
-    if (step < kStages - 1) continue;
+    if (step < kStages - 1) return;
     if constexpr (kIsHalf<T>) {
       add_halves<T, kWeighted>(stages[slot], sums);
     } else {
       add_floats<kWeighted>(stages[slot], sums);
     }
     __syncwarp();
+  };
+  for (Edges next = read_edges(); next.count > 0;) {
+    const Edges edges = next;
+    least_column = min(least_column, edges.pair.y);
+    next = read_edges();
+#pragma unroll 1
+    for (int first = 0; first < edges.count; first += S::kEdges)
+      gather(stages[slot], edges, first), advance(gathered++);
   }
+#pragma unroll 1
+  for (int step = gathered; step < gathered + kStages - 1; ++step) advance(step);
 
   if (cell >= p.lists.cells) return;
-  const float spoiler = __any_sync(kAllLanes, is_bad) ? poison<float>() : 0;
+  const float spoiler = __any_sync(kAllLanes, least_column < 0) ? poison<float>() : 0;
   Pack<float, 4>* out =
       p.parts + (int64_t{part} * p.lists.cells + cell) * (kSide * kSide / 4) + lane_id();
 #pragma unroll
@@ -275,24 +296,30 @@ void one_cell_filter_result(const CudaContext& context, const SweepParams& p,
                     {features.dtype, ceil_div(p.outputs, kPacked) * kPacked});
     constexpr int kBytes = kStages * sizeof(Stage<T>);
     const char* text = std::getenv("T_FW");
-    const int most = text ? std::atoi(text) : kMostWarps;  // TUNE
+    const int most = text ? std::atoi(text) : 4;  // TUNE
     const auto groups =
         static_cast<int>(ceil_div(lists.cells, lesser(most, context.chip.shared_bytes / kBytes)));
     const auto warps = static_cast<int>(ceil_div(lists.cells, groups));
     Params params{lists,
-                  {features, values},
+                  {features.data, values.data},
+                  {static_cast<int>(features.channels * sizeof(T)),
+                   static_cast<int>(values.channels * sizeof(T))},
                   groups,
                   {static_cast<int>(ceil_div(features.channels, kSide)),
                    static_cast<int>(ceil_div(values.channels, kSide))}};
     const int64_t parts = params.sides[0] * params.sides[1],
                   count = parts * lists.cells * kSide * kSide;
     // Two waves of blocks, with ranges that are worth their sums and short enough for float32.
-    const int64_t even = 2 * context.chip.multiprocessors * (kMostWarps / most) / (groups * parts);
+    params.lists.room.has_overflowed = std::getenv("T_NB") != nullptr;  // TUNE
+    const auto kernel = lists.weights != nullptr ? filter_kernel<T, true> : filter_kernel<T, false>;
+    const int64_t even = (std::getenv("T_WV") ? std::atoi(std::getenv("T_WV")) : 2) *
+                         resident_blocks(context, kernel, warps * kWarp, kBytes * warps) /
+                         (groups * parts);
     params.splits = static_cast<int>(
         greater(lesser(even, ceil_div(lists.tiles, 2)), ceil_div(lists.tiles, 256)));
     params.parts = context.scratch<Pack<float, 4>>(params.splits * count / 4);
-    launch(context, lists.weights != nullptr ? filter_kernel<T, true> : filter_kernel<T, false>,
-           {params.splits * parts * groups, warps * kWarp, size_t{kBytes} * warps}, params);
+    launch(context, kernel, {params.splits * parts * groups, warps * kWarp, size_t{kBytes} * warps},
+           params);
     for_each(context, count,
              AddParts<T>{params, count, p.column_values.channels, p.outputs, p.filter_result});
   });

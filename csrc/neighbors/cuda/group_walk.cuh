@@ -167,7 +167,7 @@ class GroupWalk {
       const unsigned passing = __ballot_sync(kAllLanes, passes);
       const int count = __popc(passing);
       // Asking the queries costs more than a few candidates do.
-      if (count > tree_.plan.t_few &&
+      if (count > 12 &&
           (__ballot_sync(kAllLanes, enters(*node_, s, 1, position / kFan, true)) & entered_) == 0)
         return;
       if (passes) memory_.positions[size_ + rank_among(passing)] = position;

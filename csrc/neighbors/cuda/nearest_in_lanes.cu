@@ -266,8 +266,7 @@ void run(const CudaContext& context, const SearchParams& p, const Tree& tree,
 void list_nearest_in_lanes(const CudaContext& context, const SearchParams& p, const Tree& tree,
                            const SearchResult& out, int longest) {
   dispatch_probe(p, [&]<class P>(std::type_identity<P>) {
-    const int chunk = tree.plan.t_chunk ? tree.plan.t_chunk : longest <= 24 ? 8 : 16;
-    (chunk == 8 ? run<P, 8> : run<P, 16>)(context, p, tree, out, longest);
+    (longest <= 24 ? run<P, 8> : run<P, 16>)(context, p, tree, out, longest);
   });
 }
 

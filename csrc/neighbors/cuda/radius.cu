@@ -165,18 +165,15 @@ struct Lister {
       const unsigned rows = __ballot_sync(kAllLanes, after - base <= kRoom) & left;
       left ^= rows;
       const int start = after - count - base;
+      Hits next = hits_of(0);
       for (int n = 0, place = start; n < batches; ++n) {
-        Hits hits = hits_of(n);
+        Hits hits = next;
+        if (n + 1 < batches) next = hits_of(n + 1);
         if (!holds_this_lane(rows)) hits.within = {};
         place = spell_out(hits, place);
       }
       const int own = holds_this_lane(rows) ? count : 0;
-      if (__popc(rows) == 1 || tree.plan.t_prefetch == 32)
-        write<32, 4>(rows, start, own);
-      else if (tree.plan.t_prefetch == 16)
-        write<16, 4>(rows, start, own);
-      else
-        write<8, 7>(rows, start, own);
+      __popc(rows) == 1 ? write<kWarp>(rows, start, own) : write<kWarp / 2>(rows, start, own);
     }
   }
 
@@ -211,9 +208,9 @@ struct Lister {
   }
 
   // kLanes to a row, in steps that end where sectors do.
-  template <int kLanes, int kInFlight>
+  template <int kLanes>
   __device__ void write(unsigned rows, int start, int count) {
-    constexpr int kRows = kWarp / kLanes;
+    constexpr int kRows = kWarp / kLanes, kInFlight = 4;
     const int room = static_cast<int>(lesser<int64_t>(end - edge, count));
     int written = 0;
     for (int top = (__ffs(rows) - 1) / kRows * kRows; top < kWarp - __clz(rows); top += kRows) {
@@ -306,7 +303,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 }
 
 template <class P>
-__global__ void __launch_bounds__(kWarps* kWarp)
+__global__ void __launch_bounds__(kWarps* kWarp, sizeof(typename P::Scalar) == 4 ? 5 : 3)
     list_kernel(const __grid_constant__ SearchParams p, const __grid_constant__ Tree tree,
                 const __grid_constant__ SearchResult out) {
   __shared__ typename Finder<P>::Memory finding[kWarps];
@@ -314,8 +311,13 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const Group group(p, tree, warp);
   if (group.first >= p.queries.size) return;
-  const int batches = group.kept != nullptr ? group.kept->batches : kKept + 1;
+  // All these loads are on their way together.
+  const KeptHits* kept = group.kept;
+  const int batches = kept != nullptr ? kept->batches : kKept + 1;
+  const int count = kept != nullptr ? kept->counts[lane_id()] : 0;
   const P probe(p, tree, group.query());
+  for (int n = 0; batches <= kKept && n < batches; ++n)
+    prefetch(&kept->positions[n][lane_id()]), prefetch(&kept->within[n][lane_id()]);
   Lister<P> lister{listing[warp],
                    tree,
                    out,
@@ -323,12 +325,9 @@ __global__ void __launch_bounds__(kWarps* kWarp)
                    p.exclude_self,
                    out.row_splits[probe.row],
                    out.row_splits[probe.row + 1]};
-  if (batches <= kKept) {
-    const KeptHits& kept = *group.kept;
-    for (int n = 0; n < batches; ++n)
-      prefetch(&kept.positions[n][lane_id()]), prefetch(&kept.within[n][lane_id()]);
-    return lister.list(kept.counts[lane_id()], batches, [&](int n) {
-      return Hits{kept.positions[n][lane_id()], kept.within[n][lane_id()]};
+  if (__any_sync(kAllLanes, batches <= kKept)) {
+    return lister.list(count, batches, [&](int n) {
+      return Hits{kept->positions[n][lane_id()], kept->within[n][lane_id()]};
     });
   }
   Finder<P> finder(p, tree, finding[warp], group, probe);

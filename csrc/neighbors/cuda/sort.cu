@@ -94,7 +94,7 @@ struct SplitterKeys {
 // The keys of every `step`-th splitter are in shared memory. Their box is that of the splitters,
 // and so a far outlier does not coarsen them.
 template <class T>
-__global__ void __launch_bounds__(1024)
+__global__ void __launch_bounds__(512, 3)
     find_buckets_kernel(const __grid_constant__ Source<T> source, const Buckets<T> b) {
   auto& [keys, bounds, key_of] = dynamic_shared<SplitterKeys<T>>();
   const uint32_t splitters = b.count - 1, step = splitters / (SplitterKeys<T>::kMost + 1) + 1,
@@ -185,7 +185,7 @@ void sort(const CudaContext& context, const Source<T>& source, Point<T>* out) {
                      context.scratch<uint2>(size), context.scratch<uint32_t>(size)};
   check_cuda(cudaMemsetAsync(b.starts, 0, counters * sizeof(uint32_t), context.stream));
   launch(context, find_buckets_kernel<T>,
-         {lesser<int64_t>(ceil_div(size, 1024), context.chip.multiprocessors), 1024,
+         {lesser<int64_t>(ceil_div(size, 512), 3 * context.chip.multiprocessors), 512,
           sizeof(SplitterKeys<T>)},
          source, b);
   run_cub(context, [&](void* scratch, size_t& bytes) {

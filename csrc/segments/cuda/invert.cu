@@ -64,11 +64,12 @@ void refresh_inverse(const CudaContext& context, const InvertParams& p, Fingerpr
 }
 
 void invert(const CudaContext& context, const InvertParams& p) {
-  // An edge travels as its row and its place in that row, so that the row needs no random read
-  // later.
-  constexpr int kPlaceBits = 33;
+  // An edge travels with its row, which so needs no random read later.
+  constexpr int kEdgeBits = 33;
   constexpr uint64_t kInvalid = ~uint64_t{0};
   const int64_t count = p.lists.entries;
+  if (count >> kEdgeBits != 0)
+    throw std::length_error("torch_ops: a list of 2^33 edges or more cannot be inverted on a GPU");
 
   // The outputs serve as the sort's second buffers.
   cub::DoubleBuffer<uint32_t> columns(
@@ -77,16 +78,19 @@ void invert(const CudaContext& context, const InvertParams& p) {
   cub::DoubleBuffer<uint64_t> edges(context.scratch<uint64_t>(count),
                                     reinterpret_cast<uint64_t*>(p.edges));
 
-  for_each(context, count,
-           [p, columns = columns.Current(), edges = edges.Current()] __device__(int64_t k) {
-             const int64_t i = p.rows != nullptr ? p.lists.row_of(k) : 0;
-             const int64_t j = p.lists.column(k);
-             const bool valid = i >= 0 && j >= 0;
-             columns[k] = p.key(k, valid ? j : -1);
-             edges[k] = !valid ? kInvalid
-                        : p.rows == nullptr
-                            ? k
-                            : static_cast<uint64_t>(i) << kPlaceBits | (k - p.lists.splits[i]);
+  // A thread takes edges that lie a warp apart, and looks for each one's row from the last one on.
+  constexpr int kEach = 8;
+  for_each(context, ceil_div(count, kEach * kWarp) * kWarp,
+           [p, columns = columns.Current(), edges = edges.Current()] __device__(int64_t thread) {
+             int64_t i = p.rows != nullptr ? -1 : 0,
+                     k = thread / kWarp * kEach * kWarp + thread % kWarp;
+             for (int n = 0; n < kEach && k < p.lists.entries; ++n, k += kWarp) {
+               const int64_t j = p.lists.column(k);
+               if (p.rows != nullptr) i = p.lists.row_of(k, i);
+               const bool valid = i >= 0 && j >= 0;
+               columns[k] = p.key(k, valid ? j : -1);
+               edges[k] = valid ? static_cast<uint64_t>(i) << kEdgeBits | k : kInvalid;
+             }
            });
 
   const int bits = std::bit_width(static_cast<uint64_t>(p.lists.columns));
@@ -106,9 +110,8 @@ void invert(const CudaContext& context, const InvertParams& p) {
       p.edges[k] = static_cast<int64_t>(edge);
       return;
     }
-    const int64_t i = edge == kInvalid ? -1 : static_cast<int64_t>(edge >> kPlaceBits);
-    const auto place = static_cast<int64_t>(edge & ((uint64_t{1} << kPlaceBits) - 1));
-    p.store(k, i, i < 0 ? -1 : p.lists.splits[i] + place);
+    p.store(k, edge == kInvalid ? -1 : static_cast<int64_t>(edge >> kEdgeBits),
+            static_cast<int64_t>(edge & ((uint64_t{1} << kEdgeBits) - 1)));
   });
 }
 
