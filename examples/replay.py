@@ -54,8 +54,10 @@ class Replay:
     def _run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.graph is None:
             return self.step(*inputs, self.capacities)
-        for own, given in zip(self.inputs, inputs, strict=True):
-            own.copy_(given)
+        torch._foreach_copy_(self.inputs, inputs)  # one launch for all
         with torch.cuda.device(inputs[0].device):
             self.graph.replay()
-        return [tensor.clone() for tensor in self.outputs]
+        *results, counts = self.outputs
+        copies = [torch.empty_like(tensor) for tensor in results]
+        torch._foreach_copy_(copies, results)
+        return *copies, counts

@@ -208,3 +208,14 @@ def test_down_and_up_again(convert, device):
     torch.compiler.reset()
     inputs = torch.rand(200, 4, device=device), torch.rand(200, 3, device=device)
     assert_matches(convert(DownAndUp(), inputs)(*inputs), DownAndUp()(*inputs))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("sizes", [[300_000], [100_000, 0, 200_000]])
+@pytest.mark.parametrize(("size", "shift"), [(0.05, 0), (0.05, 700), (0.002, 0), (1e-4, 0), (9, 1)])
+def test_both_devices_make_the_same_voxels(size, shift, sizes):
+    points = torch.rand(sum(sizes), 3) * torch.tensor([2, 1, 0]) - torch.tensor([1, -shift, 0])
+    ours = voxel_downsample(points.cuda(), size, splits_of(sizes).cuda())
+    centroids, splits, members = voxel_downsample(points, size, splits_of(sizes))
+    for value, right in zip((*ours[:2], *ours[2][:2]), (centroids, splits, *members[:2]), strict=True):
+        assert_matches(value, right)

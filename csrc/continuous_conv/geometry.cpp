@@ -35,7 +35,9 @@ OwnedGeometry::OwnedGeometry(const Convolution& c, FilterOptions options, at::Sc
     : real_(real), index_(c.index.contiguous()), row_splits_(c.row_splits.contiguous()) {
   const at::ScalarType position = c.has_wide_positions() ? at::kDouble : real;
   row_positions_ = c.out_positions.to(position).contiguous();
-  column_positions_ = c.inp_positions.to(position).contiguous();
+  column_positions_ = c.inp_positions.is_same(c.out_positions)
+                          ? row_positions_
+                          : c.inp_positions.to(position).contiguous();
   if (c.out_row_splits) {
     displacements_ = boxed_displacements(c, position).to(real).contiguous();
   } else if (position != real) {

@@ -125,6 +125,7 @@ SweepPlan plan_sweep(const SweepShape& s, const Chip& chip, const Overrides& ove
     if (chip.is_gpu()) {
       // A row holds up all of its tile.
       plan.longest_row = plan.piece = kOneCellRow;
+      if (std::getenv("T_NO")) plan.is_ordered = false;  // TUNE
       return plan;
     }
     // A thread's chunk has about 128 edges for each cell, unless its sums would then leave L2.

@@ -28,6 +28,9 @@ class ZGrid {
     lowest_place_ = top - bits + 1;
   }
 
+  // Whether no two whole numbers share a cell.
+  bool parts_integers() const { return lowest_place_ <= ZOrder<T>::place(0, 1); }
+
   // The bits of a negative number are inverted, so that they rise with it.
   TORCH_OPS_HD uint32_t cell(const Point<T>& point, int axis) const {
     const T x = point.at[axis];

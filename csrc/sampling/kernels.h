@@ -48,16 +48,15 @@ void find_cells(const CpuContext&, const CellParams&);
 void find_cells(const CudaContext&, const CellParams&);
 
 struct VoxelParams {
-  DType dtype;
-  const void* sorted;  // Point[points], at their voxels' coordinates
   int64_t points;
   int32_t* index;   // [points]: the members, voxel by voxel
   int64_t* before;  // [points + 1]
 };
 
-// Writes the index, and into `before` a 1 for each voxel's first member and else 0.
-void mark_voxels(const CpuContext&, const VoxelParams&);
-void mark_voxels(const CudaContext&, const VoxelParams&);
+// Sorts `cells`, the points at their voxels' coordinates. Writes the index, and into `before` a 1
+// for each voxel's first member and else 0.
+void mark_voxels(const CpuContext&, const neighbors::SearchParams& cells, const VoxelParams&);
+void mark_voxels(const CudaContext&, const neighbors::SearchParams& cells, const VoxelParams&);
 
 // Once `before` holds the sums of those marks. splits: [voxels + 1].
 void split_voxels(const CpuContext&, const VoxelParams&, int64_t* splits);

@@ -184,9 +184,8 @@ ThreeTensors voxels_op(const Tensor& points, const Tensor& voxel_size,
       const auto search = neighbors::plain_search(
           type, {cells.cells, row_splits ? row_splits_of(*row_splits, size) : RowSplits{}, size},
           sums + size + 2);
-      const VoxelParams params{type, sort_points(context, search), size, index.data_ptr<int32_t>(),
-                               sums};
-      mark_voxels(context, params);
+      const VoxelParams params{size, index.data_ptr<int32_t>(), sums};
+      mark_voxels(context, search, params);
       neighbors::sum_counts(context, sums, size);
       cloud_splits = row_splits
                          ? before.index_select(0, *row_splits)

@@ -18,7 +18,8 @@ struct FindCell {
           a < p.axes ? static_cast<const T*>(p.positions)[i * p.axes + a] / p.sizes[a] : 0;
       const bool fits = std::fabs(x) <= kLimit;
       if (!fits) report_fault(p.inexact, i);
-      static_cast<Cell*>(p.cells)[3 * i + a] = static_cast<Cell>(fits ? std::floor(x) : 0);
+      static_cast<Cell*>(p.cells)[3 * i + a] =
+          static_cast<Cell>(fits ? std::floor(x) + 0 : 0);  // not -0
     }
   }
 };
@@ -26,9 +27,9 @@ struct FindCell {
 template <class T>
 struct MarkVoxels {
   VoxelParams p;
+  const neighbors::Point<T>* sorted;
 
   TORCH_OPS_HD void operator()(int64_t i) const {
-    const auto* sorted = static_cast<const neighbors::Point<T>*>(p.sorted);
     const auto &point = sorted[i], &last = sorted[i > 0 ? i - 1 : 0];
     bool is_first = i == 0 || point.cloud != last.cloud;
     for (int a = 0; a < 3; ++a) is_first |= point.at[a] != last.at[a];
@@ -52,6 +53,16 @@ void launch_find_cells(const Context& context, const CellParams& p) {
   dispatch<float, double>(p.dtype, [&]<class T>(T) {
     if (p.cells_dtype == DType::Float) return for_each(context, p.points, FindCell<T, float>{p});
     for_each(context, p.points, FindCell<T, double>{p});
+  });
+}
+
+template <class Context>
+void mark_sorted_points(const Context& context, const neighbors::SearchParams& cells,
+                        const VoxelParams& p) {
+  dispatch<float, double>(cells.dtype, [&]<class T>(T) {
+    for_each(
+        context, p.points,
+        MarkVoxels<T>{p, static_cast<const neighbors::Point<T>*>(sort_points(context, cells))});
   });
 }
 

@@ -20,7 +20,7 @@ __device__ inline uint32_t to_tf32(float x) {
 
 // The same, but it stays finite.
 __device__ inline float rounded(float x) {
-  const float nearest = __uint_as_float(to_tf32(x));
+  const float nearest = truncated(__uint_as_float(to_tf32(x)));
   return isfinite(nearest) ? nearest : truncated(x);
 }
 

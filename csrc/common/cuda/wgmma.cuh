@@ -77,14 +77,17 @@ __device__ void wgmma_wait_all(T (&sums)[kCount]) {
   "{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0; wgmma.mma_async.sync.aligned." instruction \
   "; }"
 
-// TF32, 8 deep, with the rows from registers. With lane = 4 group + member, a lane holds rows
-// `group` and `group + 8` of its warp's 16, at depth `member` and `member + 4`.
-__device__ inline void wgmma(float (&sums)[32], const float (&a)[4], uint64_t b, bool adds) {
-  asm volatile(WGMMA_ADDING("%37", "m64n64k8.f32.tf32.tf32 {" FIRST_32
-                                   "}, {%32,%33,%34,%35}, %36, adds, 1, 1")
-               : SUMS_32("+f", 0)
-               : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
-                 "r"(__float_as_uint(a[3])), "l"(b), "r"(int{adds}));
+// TF32 or bfloat16, 8 words deep, with the rows from registers as mma.sync takes them.
+template <class T>
+__device__ void wgmma(float (&sums)[32], const Fragment& a, uint64_t b, bool adds) {
+#define FLOAT_WGMMA(types, layout)                                                 \
+  asm volatile(WGMMA_ADDING("%37", "m64n64" types " {" FIRST_32                    \
+                                   "}, {%32,%33,%34,%35}, %36, adds, 1, 1" layout) \
+               : SUMS_32("+f", 0)                                                  \
+               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b), "r"(int{adds}))
+  if constexpr (std::is_same_v<T, float>) FLOAT_WGMMA("k8.f32.tf32.tf32", "");
+  if constexpr (std::is_same_v<T, BFloat16>) FLOAT_WGMMA("k16.f32.bf16.bf16", ", 0");
+#undef FLOAT_WGMMA
 }
 
 // bfloat16, 16 deep, with the rows from registers. It always adds.

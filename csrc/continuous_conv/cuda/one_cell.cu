@@ -6,15 +6,15 @@
 // that. In a step, each row gives its next edge in the cell, or zeros. The weights meet the step's
 // sums, in float32, so nothing is rounded to 16 bits and nothing can overflow early. mma's rows are
 // outputs, and its columns our rows.
-#include <cstdlib>
+
 #include "common/cuda/tf32.cuh"
 #include "continuous_conv/cuda/cell_lists.cuh"
 
 namespace torch_ops::continuous_conv {
 namespace {
 
-constexpr int kWarps = 6;
-constexpr int kLoaders = 128;  // the threads that copy a stage
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarp;
 constexpr int kOutputs = 64;
 constexpr int kDepth = 4;  // products of a step, for each block of outputs and rows
 
@@ -58,7 +58,6 @@ struct Shared {
 // Returns the next batch's record.
 __device__ uint32_t write_lists(const CellLists& lists, const CellChains& chains, Shared& shared,
                                 int warp, int32_t row, uint32_t record, bool has_more) {
-  const int warps = blockDim.x / kWarp;
   for (int cell = 0; cell < lists.cells; ++cell) {
     int count = 0;
     chains.walk(cell, [&](unsigned lanes, int /*edge*/) { count += __popc(lanes); });
@@ -68,7 +67,7 @@ __device__ uint32_t write_lists(const CellLists& lists, const CellChains& chains
   if (warp == 0) {
     const auto count_of = [&](int cell) {
       uint32_t count = 0;
-      for (int w = 0; w < warps && cell < lists.cells; ++w) count += shared.places[w][cell];
+      for (int w = 0; w < kWarps && cell < lists.cells; ++w) count += shared.places[w][cell];
       return count;
     };
     uint32_t total = 0, place = 0;
@@ -88,7 +87,7 @@ __device__ uint32_t write_lists(const CellLists& lists, const CellChains& chains
       const uint32_t count = count_of(cell), end = place + scan_lanes(count, lane_id());
       if (cell < lists.cells) {
         splits[cell + 1] = place = end;
-        for (int w = warps - 1; w >= 0; --w)
+        for (int w = kWarps - 1; w >= 0; --w)
           shared.places[w][cell] = place -= shared.places[w][cell];
       }
       place = __shfl_sync(kAllLanes, end, kWarp - 1);
@@ -227,9 +226,8 @@ __device__ int find_used_cells(const Params& p, const CellChains& chains, Shared
   __syncthreads();
   int count = 0;
   for (int word = 0; word < words; ++word) {
-    const unsigned used =
-        cg::reduce(this_warp(), lane_id() < blockDim.x / kWarp ? shared.used[lane_id()][word] : 0,
-                   cg::bit_or<unsigned>());
+    const unsigned used = cg::reduce(
+        this_warp(), lane_id() < kWarps ? shared.used[lane_id()][word] : 0, cg::bit_or<unsigned>());
     if (warp == 0 && holds_this_lane(used))
       shared.cells[count + rank_among(used)] = word * kWarp + lane_id();
     count += __popc(used);
@@ -246,9 +244,9 @@ __device__ __forceinline__ void apply_filter(const Params& p, const CellChains& 
   const int first_stage = tile * p.chains.cells * p.slices;
   const Fragment* filters = &p.filters[first_stage].fragments[0][0][0] + threadIdx.x;
   const auto load = [&](int stage, Stage& to) {
-    if (threadIdx.x >= kLoaders) return;
+
 #pragma unroll
-    for (int at = 0; at < sums.kBlocks * kDepth * kWarp; at += kLoaders)
+    for (int at = 0; at < sums.kBlocks * kDepth * kWarp; at += kThreads)
       copy_async(&to.fragments[0][0][0] + threadIdx.x + at,
                  filters + stage * int64_t{sizeof(Stage) / 16} + at);
   };
@@ -311,14 +309,14 @@ __device__ __forceinline__ void store_rows(const Params& p, int32_t own_row, boo
 }
 
 template <class T, bool kSmall, bool kWeighted>
-__global__ void __launch_bounds__(kWarps* kWarp, kSmall&& kIsHalf<T> ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, kSmall ? 4 : 3)
     one_cell_kernel(const __grid_constant__ Params p, unsigned output_tiles) {
   Shared& shared = dynamic_shared<Shared>();
   const Geometry& g = p.geometry;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), tile = blockIdx.x % output_tiles;
   CellChains chains(p.chains, reinterpret_cast<char*>(&shared + 1) + warp * p.chains.bytes());
   uint32_t record = blockIdx.x / output_tiles;
-  const int64_t n = int64_t{record} * blockDim.x + threadIdx.x;
+  const int64_t n = int64_t{record} * kThreads + threadIdx.x;
   const int32_t i = n < g.lists.rows ? static_cast<int32_t>(Chunk{p.order, 0, 0}[n]) : -1;
   Sums<kSmall> sums;
   bool is_bad = false;
@@ -393,11 +391,9 @@ void one_cell_sweep(const CudaContext& context, const SweepParams& p,
                     PointRows<const void*> features) {
   const Geometry& g = p.geometry;
   const bool has_weights = g.weights != nullptr || g.window != Window::None;
-  const char* text = std::getenv("T_OW");
-  const int warps = text ? std::atoi(text) : kWarps;  // TUNE
   const bool are_long = !has_weights && g.lists.entries > 20 * g.lists.rows && g.cells() <= 64;
   const CellChains::Shape chains{g.cells(), are_long ? 64 : 30, has_weights};
-  const int64_t tiles = ceil_div(g.lists.rows, warps * kWarp);
+  const int64_t tiles = ceil_div(g.lists.rows, kThreads);
   const int64_t output_tiles = p.row_result != nullptr ? ceil_div(p.outputs, kOutputs) : 1;
   const bool wants_lists = p.filter_result.data != nullptr;
   const CellLists lists = wants_lists ? new_lists(context, g.lists, chains, tiles) : CellLists{};
@@ -425,7 +421,7 @@ void one_cell_sweep(const CudaContext& context, const SweepParams& p,
                     : (is_small ? one_cell_kernel<T, true, !kIsHalf<T>>
                                 : one_cell_kernel<T, false, !kIsHalf<T>>);
     launch(context, kernel,
-           {tiles * output_tiles, warps * kWarp, sizeof(Shared) + warps * chains.bytes()}, params,
+           {tiles * output_tiles, kThreads, sizeof(Shared) + kWarps * chains.bytes()}, params,
            output_tiles);
   });
   if (wants_lists) one_cell_filter_result(context, p, features, lists);

@@ -2,8 +2,8 @@
 // features and row values, with the edges as the depth.
 //
 // A warp keeps 64 x 64 sums of one cell in registers, for a range of the tiles of rows. It gathers
-// both operands into a ring of stages of its own. A block's warps take different cells and go from
-// tile to tile together, so that they find each other's rows in L1.
+// both operands into a ring of stages of its own. The ranges are short, so that the warps of all
+// cells find each other's rows in L2.
 #include <cstdlib>
 #include "common/cuda/tf32.cuh"
 #include "continuous_conv/cuda/cell_lists.cuh"
@@ -12,7 +12,7 @@
 namespace torch_ops::continuous_conv {
 namespace {
 
-constexpr int kMostWarps = 8;
+constexpr int kWarps = 2;
 constexpr int kSide = 64;
 constexpr int kStages = 3;
 
@@ -130,7 +130,7 @@ __device__ __forceinline__ void add_floats(Stage<float>& stage, Sums& sums) {
 }
 
 // One cell's edges in a range of tiles. A record is loaded two batches ahead, and its edges come
-// into L2 one batch ahead. Each warp of the block has to go through all the batches.
+// into L2 one batch ahead.
 class Feed {
  public:
   __device__ Feed(const CellLists& lists, int cell, int first_tile, int end_tile)
@@ -142,9 +142,7 @@ class Feed {
   // The first of the next `count` edges, and how many of them there are; 0 at the end.
   __device__ uint2 take(uint32_t count) {
     while (place_ == end_ && near_.exists) {
-      if (lists_.room.has_overflowed == 0)
-        __syncthreads();  // TUNE
-                          // The reductions prove these uniform.
+      // The reductions prove these uniform.
       place_ = greatest_of_lanes(near_.begin), end_ = greatest_of_lanes(near_.end), near_ = far_;
       if (const uint32_t ahead = near_.begin + 16 * lane_id(); ahead < near_.end) {
         prefetch(lists_.pairs + ahead);
@@ -166,8 +164,7 @@ class Feed {
     next = greatest_of_lanes(next);
     if (next == 0 && tile_ == end_tile_) return {};
     const uint32_t* record = lists_.record(next != 0 ? next : tile_++);
-    return {record[min(cell_, lists_.cells)], record[min(cell_ + 1, lists_.cells)],
-            record[lists_.cells + 1], true};
+    return {record[cell_], record[cell_ + 1], record[lists_.cells + 1], true};
   }
 
   const CellLists& lists_;
@@ -177,16 +174,15 @@ class Feed {
 };
 
 template <class T, bool kWeighted>
-__global__ void __launch_bounds__(kMostWarps* kWarp, 1)
+__global__ void __launch_bounds__(kWarps* kWarp, 1)
     filter_kernel(const __grid_constant__ Params p) {
   using S = Stage<T>;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   S* stages = &dynamic_shared<S>() + warp * kStages;
-  const int cell = blockIdx.x % p.groups * (blockDim.x / kWarp) + warp,
-            part = blockIdx.x / p.groups;
+  const int cell = blockIdx.x % p.groups * kWarps + warp, part = blockIdx.x / p.groups;
   const int split = part / p.sides[1] / p.sides[0], chunk = lane_id() % S::kChunks;
   const int sides[2] = {part / p.sides[1] % p.sides[0], part % p.sides[1]};
-  if (__any_sync(kAllLanes, p.lists.cursors->has_overflowed != 0)) return;
+  if (cell >= p.lists.cells || __any_sync(kAllLanes, p.lists.cursors->has_overflowed != 0)) return;
   Feed feed(p.lists, cell, int64_t{p.lists.tiles} * split / p.splits,
             int64_t{p.lists.tiles} * (split + 1) / p.splits);
 
@@ -251,7 +247,6 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
 #pragma unroll 1
   for (int step = gathered; step < gathered + kStages - 1; ++step) advance(step);
 
-  if (cell >= p.lists.cells) return;
   const float spoiler = __any_sync(kAllLanes, least_column < 0) ? poison<float>() : 0;
   Pack<float, 4>* out =
       p.parts + (int64_t{part} * p.lists.cells + cell) * (kSide * kSide / 4) + lane_id();
@@ -295,11 +290,7 @@ void one_cell_filter_result(const CudaContext& context, const SweepParams& p,
         padded_rows(context, p.geometry.lists.rows, {features.dtype, p.outputs, p.row_values},
                     {features.dtype, ceil_div(p.outputs, kPacked) * kPacked});
     constexpr int kBytes = kStages * sizeof(Stage<T>);
-    const char* text = std::getenv("T_FW");
-    const int most = text ? std::atoi(text) : 4;  // TUNE
-    const auto groups =
-        static_cast<int>(ceil_div(lists.cells, lesser(most, context.chip.shared_bytes / kBytes)));
-    const auto warps = static_cast<int>(ceil_div(lists.cells, groups));
+    const auto groups = static_cast<int>(ceil_div(lists.cells, kWarps));
     Params params{lists,
                   {features.data, values.data},
                   {static_cast<int>(features.channels * sizeof(T)),
@@ -310,15 +301,14 @@ void one_cell_filter_result(const CudaContext& context, const SweepParams& p,
     const int64_t parts = params.sides[0] * params.sides[1],
                   count = parts * lists.cells * kSide * kSide;
     // Two waves of blocks, with ranges that are worth their sums and short enough for float32.
-    params.lists.room.has_overflowed = std::getenv("T_NB") != nullptr;  // TUNE
     const auto kernel = lists.weights != nullptr ? filter_kernel<T, true> : filter_kernel<T, false>;
-    const int64_t even = (std::getenv("T_WV") ? std::atoi(std::getenv("T_WV")) : 2) *
-                         resident_blocks(context, kernel, warps * kWarp, kBytes * warps) /
+    const int64_t even = (std::getenv("T_WV") ? std::atoi(std::getenv("T_WV")) : 4) *
+                         resident_blocks(context, kernel, kWarps * kWarp, kBytes * kWarps) /
                          (groups * parts);
     params.splits = static_cast<int>(
         greater(lesser(even, ceil_div(lists.tiles, 2)), ceil_div(lists.tiles, 256)));
     params.parts = context.scratch<Pack<float, 4>>(params.splits * count / 4);
-    launch(context, kernel, {params.splits * parts * groups, warps * kWarp, size_t{kBytes} * warps},
+    launch(context, kernel, {params.splits * parts * groups, kWarps * kWarp, kBytes * kWarps},
            params);
     for_each(context, count,
              AddParts<T>{params, count, p.column_values.channels, p.outputs, p.filter_result});

@@ -1,8 +1,8 @@
 // A float32 matrix product on Hopper's tensor cores, for a large a and few columns of b.
 //
-// Each operand is the sum of a high and a low part of TF32's 11 bits, and three products of parts
-// give float32's accuracy. b is split beforehand. a passes once through a ring of shared-memory
-// stages and is split in registers, so the product takes as long as reading a.
+// Two products give float32's accuracy: see tf32.cuh. b is split beforehand. a passes once through
+// a ring of shared-memory stages and is split in registers, so the product takes as long as reading
+// a.
 //
 // A stage of b is lifted by a power of two
 // if all of it is tiny, and a warp that finds a tiny part of a multiplies that stage without tensor
@@ -20,16 +20,16 @@ constexpr int kDepth = 32;  // of a stage
 constexpr int kThreads = 512;
 constexpr int kStages = 4;
 
-// One stage of b, as wgmma reads it. The last bit of low[0][0], which wgmma ignores, is set if it
+// One stage of b, as wgmma reads it. The last bit of high[0][0], which wgmma ignores, is set if it
 // is lifted.
 struct Parts {
-  Pack<float, 4> high[kColumns][kDepth / 4];
-  Pack<float, 4> low[kColumns][kDepth / 4];
+  Fragment high[kColumns][kDepth / 4];
+  Fragment rest[kColumns][kDepth / 4];
 
   __device__ float value(int k, int column) const {
     const int quad = k / 4 ^ column % 8;
-    const float rest = low[column][quad].at[k % 4];
-    return high[column][quad].at[k % 4] + __uint_as_float(__float_as_uint(rest) & ~1U);
+    return __uint_as_float(high[column][quad].at[k % 4] & ~1U) +
+           __uint_as_float(rest[column][quad].at[k % 4] << 16) / 2;
   }
 };
 
@@ -70,21 +70,21 @@ __global__ void __launch_bounds__(kColumns* kDepth / 4)
   const int64_t steps = ceil_div(depth, kDepth), stage = block::id();
   const int line = threadIdx.x % kColumns, quad = threadIdx.x / kColumns;
   const int64_t column = stage / steps * kColumns + line, first = stage % steps * kDepth + 4 * quad;
-  Pack<float, 4> high, low;
+  float values[4];
   uint32_t bits = 0;
   for (int k = 0; k < 4; ++k) {
-    low.at[k] = first + k < depth && column < columns ? value(first + k, column) : 0;
-    bits |= __float_as_uint(low.at[k]);
+    values[k] = first + k < depth && column < columns ? value(first + k, column) : 0;
+    bits |= __float_as_uint(values[k]);
   }
   const bool lifts = !__syncthreads_or(is_sizable(bits));
+  Fragment high, rest;
   for (int k = 0; k < 4; ++k) {
-    const float x = lifts ? low.at[k] * kLift : low.at[k];
-    high.at[k] = rounded(x);
-    low.at[k] = x - high.at[k];
+    const float x = lifts ? values[k] * kLift : values[k];
+    high.at[k] = __float_as_uint(rounded(x)), rest.at[k] = left_rest(x, rounded(x));
   }
-  if (threadIdx.x == 0) low.at[0] = __uint_as_float((__float_as_uint(low.at[0]) & ~1U) | lifts);
+  if (threadIdx.x == 0) high.at[0] |= lifts;
   out[stage].high[line][quad ^ line % 8] = high;
-  out[stage].low[line][quad ^ line % 8] = low;
+  out[stage].rest[line][quad ^ line % 8] = rest;
   if (stage + 1 == gridDim.x) wait_for_predecessor();
 }
 
@@ -156,34 +156,31 @@ __global__ void __launch_bounds__(kThreads, 1)
         return Pack<float, 2>{at[0], at[kOtherRow * kDepth]};
       }
     };
-    float high[4][4], low[4][4];  // wgmma drops the low bits of `high` by itself
+    Fragment high[4], rest[4];  // wgmma drops the low bits of `high` by itself
 #pragma unroll
     for (int quad = 0; quad < kDepth / 4; ++quad) {
       const Pack<float, 2> pair = a_at(quad, member);
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
-        high[quad / 2][quad % 2 * 2 + side] = pair.at[side];
-        low[quad / 2][quad % 2 * 2 + side] = pair.at[side] - truncated(pair.at[side]);
+        high[quad / 2].at[quad % 2 * 2 + side] = __float_as_uint(pair.at[side]);
+        rest[quad / 2].at[quad % 2 * 2 + side] = right_rest(pair.at[side]);
       }
     }
     // Tensor cores truncate as they sum. So the small products go first, and each stage starts from
     // zero and is added to the totals with proper rounding.
     const uint64_t b_high = wgmma_descriptor(shared_address(stage.b.high));
-    const uint64_t b_low = wgmma_descriptor(shared_address(stage.b.low));
+    const uint64_t b_rest = wgmma_descriptor(shared_address(stage.b.rest));
     wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < 4; ++k) {
-      wgmma(sums, low[k], b_high + 2 * k, k > 0);
-      wgmma(sums, high[k], b_low + 2 * k, true);
-    }
+    for (int k = 0; k < 4; ++k) wgmma<BFloat16>(sums, rest[k], b_rest + 2 * k, k > 0);
 #pragma unroll
-    for (int k = 0; k < 4; ++k) wgmma(sums, high[k], b_high + 2 * k, true);
+    for (int k = 0; k < 4; ++k) wgmma<float>(sums, high[k], b_high + 2 * k, true);
     wgmma_commit();
     uint32_t bits[2] = {};
 #pragma unroll
-    for (int at = 0; at < 16; ++at) bits[at % 2] |= __float_as_uint(high[at / 4][at % 4]);
+    for (int at = 0; at < 16; ++at) bits[at % 2] |= high[at / 4].at[at % 4];
     const bool has_tiny = __any_sync(kAllLanes, is_tiny(bits[0]) | is_tiny(bits[1]));
-    const float scale = (__float_as_uint(stage.b.low[0][0].at[0]) & 1) != 0 ? 1 / kLift : 1;
+    const float scale = (stage.b.high[0][0].at[0] & 1) != 0 ? 1 / kLift : 1;
     wgmma_wait_all(sums);
     if (has_tiny) {
 #pragma unroll 1

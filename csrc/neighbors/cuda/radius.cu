@@ -140,8 +140,7 @@ __device__ int count_bits(const Words& words) {
 template <class P>
 struct Lister {
   using T = typename P::Scalar;
-  static constexpr int kRoom = 1792;
-  static_assert(kRoom >= kKept * kBatch);
+  static constexpr int kRoom = kKept * kBatch;
 
   struct Memory {
     uint32_t candidates[kBatch];
@@ -162,7 +161,11 @@ struct Lister {
     const int after = scan_lanes(count, lane_id());
     for (unsigned left = __ballot_sync(kAllLanes, count > 0); left != 0;) {
       const int base = __shfl_sync(kAllLanes, after - count, __ffs(left) - 1);
-      const unsigned rows = __ballot_sync(kAllLanes, after - base <= kRoom) & left;
+      // Half the rows twice take fewer turns than most of them and then the rest.
+      const int rest = __shfl_sync(kAllLanes, after, kWarp - 1) - base;
+      const int room = rest > kRoom && rest < 2 * kRoom ? rest / 2 : kRoom;
+      const unsigned rows =
+          __ballot_sync(kAllLanes, after - base <= kRoom && after - count - base < room) & left;
       left ^= rows;
       const int start = after - count - base;
       Hits next = hits_of(0);
@@ -303,7 +306,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 }
 
 template <class P>
-__global__ void __launch_bounds__(kWarps* kWarp, sizeof(typename P::Scalar) == 4 ? 5 : 3)
+__global__ void __launch_bounds__(kWarps* kWarp, sizeof(typename P::Scalar) == 4 ? 7 : 4)
     list_kernel(const __grid_constant__ SearchParams p, const __grid_constant__ Tree tree,
                 const __grid_constant__ SearchResult out) {
   __shared__ typename Finder<P>::Memory finding[kWarps];

@@ -7,6 +7,14 @@
 
 namespace torch_ops::neighbors {
 
+// Moves bit n of ten to bit 3 n.
+__device__ inline uint32_t spread(uint32_t x) {
+  x = x * 0x10001 & 0xff0000ff;
+  x = x * 0x101 & 0x0f00f00f;
+  x = x * 0x11 & 0xc30c30c3;
+  return x * 0x5 & 0x49249249;
+}
+
 template <class T>
 struct Bounds {
   Box<T> box;  // its `first` is the first cloud
@@ -65,14 +73,6 @@ class ZKeys {
       : bounds_(bounds),
         bits_((kBits - (32 - __clz(bounds.last_cloud - bounds.box.first))) / 3),
         grid_(bounds.box, bits_) {}
-
-  // Moves bit n of ten to bit 3 n.
-  __device__ static uint32_t spread(uint32_t x) {
-    x = x * 0x10001 & 0xff0000ff;
-    x = x * 0x101 & 0x0f00f00f;
-    x = x * 0x11 & 0xc30c30c3;
-    return x * 0x5 & 0x49249249;
-  }
 
   Bounds<T> bounds_;
   int bits_;  // of each axis

@@ -8,9 +8,9 @@ void find_cells(const CpuContext& context, const CellParams& p) {
   launch_find_cells(context, p);
 }
 
-void mark_voxels(const CpuContext& context, const VoxelParams& p) {
-  dispatch<float, double>(p.dtype,
-                          [&]<class T>(T) { for_each(context, p.points, MarkVoxels<T>{p}); });
+void mark_voxels(const CpuContext& context, const neighbors::SearchParams& cells,
+                 const VoxelParams& p) {
+  mark_sorted_points(context, cells, p);
 }
 
 void split_voxels(const CpuContext& context, const VoxelParams& p, int64_t* splits) {
