@@ -56,6 +56,17 @@ def test_random_one_cell(seed, device, one_cell):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("order", [[], ["ordered"]], ids=str)
+@pytest.mark.parametrize("cells", [(3, 3, 3), (2, 4, 4), (1, 1, 1)], ids=str)
+def test_one_cell_with_rows_sorted_by_their_cells(cells, order):
+    skip_unless_built("mma")
+    rows = torch.cat([torch.randint(9, (2100,)), torch.tensor([500, 600])])
+    with kernel_choices(["one_cell", "by_cells", *order]) as choices:
+        assert_right(problem(2300, rows, (*cells, 8, 4), **ONE_CELL), "cuda", wanted=OPERANDS)
+    assert choices and all(line.endswith("by_cells") for line in choices)
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("device", ["cuda"])
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 def test_one_cell_beside_long_rows(dtype, device, one_cell):

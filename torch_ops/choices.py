@@ -9,7 +9,7 @@ from torch_ops._library import library_path
 
 _KERNELS = (
     *("table", "fused", "mma", "narrow", "sorted", "shared", "split", "library", "ordered"),
-    *("one_cell", "cpu", "groups", "warps", "block", "rounds"),
+    *("one_cell", "by_cells", "cpu", "groups", "warps", "block", "rounds"),
     *("slices", "panels", "rows", "columns", "tiles", "slabs", "thin"),
     *("wgmma_small", "wgmma_large", "wgmma_grouped"),
     *("mma_few", "mma_medium", "mma_large", "mma_general"),

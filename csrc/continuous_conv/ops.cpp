@@ -176,7 +176,7 @@ Tensors convolve_op(const Convolution& c) {
     run_convolution(c, options, results);
     // The GPU spoils only part of a broken row's patch: enough for that row, but not for all cells.
     if (c.spare && wanted[kFilters])
-      results[kFilters].masked_fill_(c.edges().is_incomplete(), poison<double>());
+      segments::poison_if_incomplete(results[kFilters], c.row_splits.contiguous(), c.index.numel());
   }
   return defined_ones(results);
 }

@@ -103,6 +103,7 @@ SweepPlan plan_rows(const SweepShape& s, const Chip& chip, const Overrides& over
           .chunk_rows = s.rows,
           .is_ordered = chip.is_gpu() && ((s.rows >= 1 << 16 && s.edges >= 2 * s.rows) ||
                                           overrides.forces("ordered")),
+          .is_by_cells = false,
           .longest_row = longest,
           .piece = std::clamp<int64_t>(share, 256, longest),
           .pieces_at_once = overrides.capped(std::max<int64_t>(1, (64 << 20) / patch_bytes))};
@@ -125,7 +126,10 @@ SweepPlan plan_sweep(const SweepShape& s, const Chip& chip, const Overrides& ove
     if (chip.is_gpu()) {
       // A row holds up all of its tile.
       plan.longest_row = plan.piece = kOneCellRow;
-      if (std::getenv("T_NO")) plan.is_ordered = false;  // TUNE
+      // Finding the rows' cells beforehand pays from 64 x 64 channels of 16 bits on.
+      const int64_t work = s.channels * s.outputs * (s.dtype == DType::Float ? 4 : 1);
+      const bool pays = plan.is_ordered && work >= 4096 && 4 * s.edges < 3 * s.cells() * s.rows;
+      plan.is_by_cells = s.cells() <= 32 && (pays || overrides.forces("by_cells"));
       return plan;
     }
     // A thread's chunk has about 128 edges for each cell, unless its sums would then leave L2.
@@ -163,7 +167,7 @@ SweepPlan plan_edge_gradients(const SweepShape& s, const Chip& chip, const Overr
 std::string SweepPlan::describe() const {
   return std::string("continuous_conv: kernel=") + patches.name + " product=" + product.name +
          " rows=" + std::to_string(rows) + " chunks=" + std::to_string(ceil_div(rows, chunk_rows)) +
-         (is_ordered ? " ordered" : "");
+         (is_ordered ? " ordered" : "") + (is_by_cells ? " by_cells" : "");
 }
 
 }  // namespace torch_ops::continuous_conv

@@ -47,7 +47,8 @@ struct SweepPlan {
   PatchLayout layout;
   int64_t rows;
   int64_t chunk_rows;
-  bool is_ordered;  // whether the rows are visited along a curve in space
+  bool is_ordered;   // whether the rows are visited along a curve in space
+  bool is_by_cells;  // whether, nearby, those that use the same cells are visited together
 
   // The GPU's kernels sum a row on one warp, in float32. A longer row than this would take longer
   // than all others together, or lose digits, and is cut into pieces of at least `piece` edges.

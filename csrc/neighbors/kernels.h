@@ -93,6 +93,20 @@ void sum_counts(const CudaContext&, int64_t* counts, int64_t rows);
 void even_splits(const CpuContext&, int64_t* splits, int64_t rows, int64_t k);
 void even_splits(const CudaContext&, int64_t* splits, int64_t rows, int64_t k);
 
+// For a search with a capacity.
+struct RoomParams {
+  int64_t rows, capacity;
+  int64_t* splits;        // [rows + 1]; after a fault they all become -1
+  int64_t* room;          // [rows + 1]: the splits within the capacity, where the rows are written
+  const int64_t* faults;  // null if the host has seen them
+  // Whether an extreme coordinate is a fault: see range.h.
+  bool leaves_range;
+  const bool* leaves_range_on_device;
+};
+
+void make_room(const CpuContext&, const RoomParams&);
+void make_room(const CudaContext&, const RoomParams&);
+
 // Rows in the tree's order. A row that is too short for its edges gets the first of them.
 void list_within(const CpuContext&, const SearchParams&, const Tree&, const SearchResult&);
 void list_within(const CudaContext&, const SearchParams&, const Tree&, const SearchResult&);

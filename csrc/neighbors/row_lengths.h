@@ -35,4 +35,18 @@ struct EvenSplits {
   TORCH_OPS_HD void operator()(int64_t row) const { splits[row] = row * k; }
 };
 
+struct MakeRoom {
+  RoomParams p;
+
+  TORCH_OPS_HD void operator()(int64_t i) const {
+    const bool leaves_range =
+        p.leaves_range_on_device != nullptr ? *p.leaves_range_on_device : p.leaves_range;
+    for (int fault = 0; p.faults != nullptr && fault < kFaults; ++fault) {
+      if (p.faults[fault] != kNoFault && (fault != kExtremeCoordinate || leaves_range))
+        p.splits[i] = -1;
+    }
+    p.room[i] = greater<int64_t>(0, lesser(p.splits[i], p.capacity));
+  }
+};
+
 }  // namespace torch_ops::neighbors

@@ -47,20 +47,27 @@ void raise_faults(const Search& s, const Status& status) {
   }
 }
 
-// The same where the host does not wait: it breaks all the row splits.
+// Returns where the rows are written. Unless the host has waited, a fault breaks all the row
+// splits.
 template <class Context>
-void spoil_on_faults(const Context& context, const Search& s, const SearchParams& p,
-                     const Tensor& splits, const Tensor& faults) {
-  if (s.points_row_splits) {
-    segments::find_faults(context, {{p.points.members, {}, 0}, &p.faults[kBadPointSplit]});
-    segments::find_faults(context, {{p.queries.members, {}, 0}, &p.faults[kBadQuerySplit]});
+const int64_t* room_for(const Context& context, const Search& s, const SearchParams& p,
+                        int64_t capacity, int64_t* splits, bool has_waited) {
+  const int64_t rows = p.queries.size;
+  RoomParams room{rows,    capacity, splits, context.template scratch<int64_t>(rows + 1),
+                  nullptr, false,    nullptr};
+  Tensor leaves_range;
+  if (!has_waited) {
+    if (s.points_row_splits) {
+      segments::find_faults(context, {{p.points.members, {}, 0}, &p.faults[kBadPointSplit]});
+      segments::find_faults(context, {{p.queries.members, {}, 0}, &p.faults[kBadQuerySplit]});
+    }
+    room.faults = p.faults;
+    leaves_range = radius_leaves_range(s);
+    room.leaves_range = is_number(leaves_range) && leaves_range.item<bool>();
+    if (!is_number(leaves_range)) room.leaves_range_on_device = leaves_range.const_data_ptr<bool>();
   }
-  const Tensor found = faults.ne(kNoFault);
-  const Tensor leaves_range = radius_leaves_range(s);
-  Tensor is_bad = found.narrow(0, 0, kExtremeCoordinate).any();
-  if (!is_number(leaves_range) || leaves_range.item<bool>())
-    is_bad.logical_or_(found[kExtremeCoordinate].logical_and(leaves_range));
-  splits.masked_fill_(is_bad, -1);
+  make_room(context, room);
+  return room.room;
 }
 
 std::pair<Tensor, Tensor> new_edges(const Search& s, int64_t edges) {
@@ -164,17 +171,10 @@ ThreeTensors run_search(const Search& s, Metric metric) {
     needs_float64 = is_extreme && s.radius && radius_leaves_range(s).item<bool>();
     if (needs_float64) return;
 
-    Tensor room = row_splits;  // where the rows are written
-    if (s.capacity) {
-      edges = s.capacity->expect_int();
-      const Tensor counted = row_splits.narrow(0, 0, rows + 1);
-      if (!waits)
-        spoil_on_faults(context, s, params, counted, row_splits.narrow(0, rows + 1, kFaults));
-      room = counted.clamp(0, edges);
-    }
+    if (s.capacity) edges = s.capacity->expect_int();
+    const int64_t* room = s.capacity ? room_for(context, s, params, edges, splits, waits) : splits;
     std::tie(index, distance) = new_edges(s, edges);
-    const SearchResult result{room.const_data_ptr<int64_t>(), index.data_ptr<int32_t>(),
-                              distance.data_ptr()};
+    const SearchResult result{room, index.data_ptr<int32_t>(), distance.data_ptr()};
     if (!s.is_sorted()) return list_within(context, params, tree, result);
     // The GPU picks its kernel by the longest row.
     if (s.radius && !s.max_neighbors && !s.points.is_cpu() && waits && rows > 0)

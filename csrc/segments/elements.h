@@ -66,7 +66,7 @@ struct ClearSpareRoom {
   TORCH_OPS_HD void operator()(int64_t n) const {
     const bool spoils = !std::is_integral_v<T> && !p.rows.is_complete();
     const T value = spoils ? poison<T>() : T(Acc<T>{0});
-    const int64_t end = p.rows.entries * p.channels;
+    const int64_t end = spoils ? p.size : p.rows.entries * p.channels;
     for (int64_t at = (spoils ? 0 : p.rows.used()) * p.channels + n; at < end; at += lanes)
       static_cast<T*>(p.values)[at] = value;
   }

@@ -59,8 +59,9 @@ struct InvertParams {
 struct SpareParams {
   DType dtype;
   RowSplits rows;
-  int64_t channels;
-  void* values;  // [entries, channels]
+  int64_t channels;  // 0 for values that are not by entry, and so have no spare room
+  int64_t size;
+  void* values;  // [size], or [entries, channels]
 };
 
 // Sets the positions of row splits apart from those of the index, in their joint fingerprint.

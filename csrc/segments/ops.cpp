@@ -158,7 +158,13 @@ Tensor reduce_by_row(const Edges& edges, const Tensor& values, std::string_view 
 void clear_spare_room(const Tensor& values, const Tensor& row_splits) {
   if (values.numel() == 0) return;
   const SpareParams params{dtype_of(values), row_splits_of(row_splits, values.size(0), true),
-                           values.numel() / values.size(0), values.data_ptr()};
+                           values.numel() / values.size(0), values.numel(), values.data_ptr()};
+  Launcher(values.device())([&](const auto& context) { clear_spare_room(context, params); });
+}
+
+void poison_if_incomplete(const Tensor& values, const Tensor& row_splits, int64_t entries) {
+  const SpareParams params{dtype_of(values), row_splits_of(row_splits, entries, true), 0,
+                           values.numel(), values.data_ptr()};
   Launcher(values.device())([&](const auto& context) { clear_spare_room(context, params); });
 }
 

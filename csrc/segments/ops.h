@@ -43,6 +43,8 @@ inline Edges edges_of(const Tensor& index, const Tensor& row_splits, bool spare 
 
 // See SpareParams.
 void clear_spare_room(const Tensor& values, const Tensor& row_splits);
+// The same for contiguous floats that depend on all entries.
+void poison_if_incomplete(const Tensor& values, const Tensor& row_splits, int64_t entries);
 
 // Raise on the first bad position. They wait for the GPU, and so do nothing during graph capture.
 void check_splits_data(const char* name, const Tensor& row_splits, int64_t entries,

@@ -7,6 +7,50 @@
 
 namespace torch_ops::continuous_conv {
 
+template <int kTogether, class Body>
+__device__ __forceinline__ void map_to_cells(const Geometry& g, int64_t i, int64_t begin, int count,
+                                             const Body& body) {
+  const Vector<float> centre = row_position<float>(g, i);
+  FilterGrid<float> grid(g);
+  grid.x.nearest = grid.y.nearest = grid.z.nearest = true;
+  const Scale<float> common = scale_of<float>(g, 0);
+  // Loads past the row's end repeat its last edge.
+  const auto link_at = [&](int e) { return fetch_link(g, begin + min(e, count - 1)); };
+  Link links[kTogether];
+  for (int n = 0; n < kTogether; ++n) links[n] = link_at(n);
+  for (int first = 0; first < count; first += kTogether) {
+    RawEdge<float> raw[kTogether];
+#pragma unroll
+    for (int n = 0; n < kTogether; ++n) raw[n] = fetch_edge<float>(g, links[n]);
+#pragma unroll
+    for (int n = 0; n < kTogether; ++n) links[n] = link_at(first + kTogether + n);
+#pragma unroll
+    for (int n = 0; n < kTogether; ++n) {
+      const Edge<float> edge = g.extents_point_stride == 0 ? edge_of(g, common, centre, raw[n])
+                                                           : edge_of(g, i, centre, raw[n]);
+      const auto [t, weight] = sample_of(g, grid, edge);
+      const auto cell = static_cast<int>((t.z * g.size[1] + t.y) * g.size[0] + t.x);
+      if (first + n < count) body(first + n, cell, edge.column, weight);
+    }
+  }
+}
+
+// One thread calls body(e, cell, column, weight) for `count` edges of row i, at least one, from
+// `begin` on. A bad edge has the weight NaN.
+template <class Body>
+__device__ __forceinline__ void for_each_cell(const Geometry& g, int64_t i, int64_t begin,
+                                              int count, const Body& body) {
+  if (g.mapping != Mapping::Identity || g.extents_point_stride != 0 || g.period != nullptr ||
+      g.positions_by_edge || g.weights != nullptr || g.window != Window::None)
+    return map_to_cells<2>(g, i, begin, count, body);
+  // Voxels get a copy of the code that has a third of the instructions.
+  Geometry plain = g;
+  plain.mapping = Mapping::Identity, plain.window = Window::None, plain.positions_by_edge = false;
+  plain.period = plain.weights = nullptr, plain.weight_order = nullptr;
+  plain.extents_point_stride = 0;
+  map_to_cells<4>(plain, i, begin, count, body);
+}
+
 // In a warp's shared memory, with a row for each lane: a chain for each cell, through a batch of up
 // to `room` of the row's edges. Edge 0 is the end of every chain. It has the column -1 and the
 // weight 0, and so has a bad edge.
@@ -41,15 +85,13 @@ class CellChains {
     if (shape_.has_weights) weight(0) = 0;
     if (count <= 0) return false;
     if (!is_valid) return add(1, 0, -1, 0), true;
-    if (g.mapping != Mapping::Identity || g.extents_point_stride != 0 || g.period != nullptr ||
-        g.positions_by_edge || shape_.has_weights)
-      return add_edges<2>(g, i, begin, count);
-    // Voxels get a copy of the code that has a quarter of the instructions.
-    Geometry plain = g;
-    plain.mapping = Mapping::Identity, plain.window = Window::None, plain.positions_by_edge = false;
-    plain.period = plain.weights = nullptr, plain.weight_order = nullptr;
-    plain.extents_point_stride = 0;
-    return add_edges<4>(plain, i, begin, count);
+    bool has_bad = false;
+    for_each_cell(g, i, begin, count, [&](int e, int cell, int32_t point, float factor) {
+      const bool is_bad = is_nan(factor);
+      has_bad |= is_bad;
+      add(e + 1, cell, is_bad ? -1 : point, is_bad ? 0 : factor);
+    });
+    return has_bad;
   }
 
   // Calls body(lanes, edge) while any lane has another edge in the cell.
@@ -65,39 +107,6 @@ class CellChains {
     column(edge) = point;
     if (shape_.has_weights) weight(edge) = factor;
     next(edge) = first(cell), first(cell) = edge;
-  }
-
-  template <int kTogether>
-  __device__ __forceinline__ bool add_edges(const Geometry& g, int64_t i, int64_t begin,
-                                            int count) const {
-    const Vector<float> centre = row_position<float>(g, i);
-    FilterGrid<float> grid(g);
-    grid.x.nearest = grid.y.nearest = grid.z.nearest = true;
-    const Scale<float> common = scale_of<float>(g, 0);
-    // Lanes past their row's end repeat its last edge.
-    const auto link_at = [&](int e) { return fetch_link(g, begin + min(e, count - 1)); };
-    Link links[kTogether];
-    for (int n = 0; n < kTogether; ++n) links[n] = link_at(n);
-    bool has_bad = false;
-    for (int first = 0; first < count; first += kTogether) {
-      RawEdge<float> raw[kTogether];
-#pragma unroll
-      for (int n = 0; n < kTogether; ++n) raw[n] = fetch_edge<float>(g, links[n]);
-#pragma unroll
-      for (int n = 0; n < kTogether; ++n) links[n] = link_at(first + kTogether + n);
-#pragma unroll
-      for (int n = 0; n < kTogether; ++n) {
-        const Edge<float> edge = g.extents_point_stride == 0 ? edge_of(g, common, centre, raw[n])
-                                                             : edge_of(g, i, centre, raw[n]);
-        const auto [t, weight] = sample_of(g, grid, edge);
-        const bool is_bad = is_nan(weight);
-        has_bad |= is_bad;
-        if (first + n < count)
-          add(first + n + 1, static_cast<int>((t.z * g.size[1] + t.y) * g.size[0] + t.x),
-              is_bad ? -1 : edge.column, is_bad ? 0 : weight);
-      }
-    }
-    return has_bad;
   }
 
   const Shape& shape_;
@@ -124,6 +133,9 @@ struct CellLists {
 
   __device__ uint32_t* record(uint32_t n) const { return records + int64_t{n} * (cells + 2); }
 };
+
+// p.order, or the rows' own, sorted piece by piece by the set of cells that each row uses.
+const int32_t* order_by_cells(const CudaContext&, const SweepParams& p);
 
 // Sets p.filter_result from the lists.
 void one_cell_filter_result(const CudaContext&, const SweepParams&, PointRows<const void*> features,

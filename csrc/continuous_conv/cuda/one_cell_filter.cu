@@ -4,7 +4,7 @@
 // A warp keeps 64 x 64 sums of one cell in registers, for a range of the tiles of rows. It gathers
 // both operands into a ring of stages of its own. The ranges are short, so that the warps of all
 // cells find each other's rows in L2.
-#include <cstdlib>
+
 #include "common/cuda/tf32.cuh"
 #include "continuous_conv/cuda/cell_lists.cuh"
 #include "continuous_conv/cuda/launchers.h"
@@ -300,11 +300,10 @@ void one_cell_filter_result(const CudaContext& context, const SweepParams& p,
                    static_cast<int>(ceil_div(values.channels, kSide))}};
     const int64_t parts = params.sides[0] * params.sides[1],
                   count = parts * lists.cells * kSide * kSide;
-    // Two waves of blocks, with ranges that are worth their sums and short enough for float32.
+    // Five waves of blocks, with ranges that are worth their sums and short enough for float32.
     const auto kernel = lists.weights != nullptr ? filter_kernel<T, true> : filter_kernel<T, false>;
-    const int64_t even = (std::getenv("T_WV") ? std::atoi(std::getenv("T_WV")) : 4) *
-                         resident_blocks(context, kernel, kWarps * kWarp, kBytes * kWarps) /
-                         (groups * parts);
+    const int64_t even =
+        5 * resident_blocks(context, kernel, kWarps * kWarp, kBytes * kWarps) / (groups * parts);
     params.splits = static_cast<int>(
         greater(lesser(even, ceil_div(lists.tiles, 2)), ceil_div(lists.tiles, 256)));
     params.parts = context.scratch<Pack<float, 4>>(params.splits * count / 4);

@@ -9,6 +9,8 @@ static_assert(split::kRows == kSplitRows && split::kColumns == kSplitColumns);
 
 __device__ float sum_splits(const split::Product& p, int64_t at) {
   float sum = 0;
+
+#pragma unroll 8
   for (int s = 0; s < p.splits; ++s) sum += p.out[s * p.rows * p.columns + at];
   return sum;
 }

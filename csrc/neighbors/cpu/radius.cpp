@@ -102,6 +102,10 @@ void even_splits(const CpuContext& context, int64_t* splits, int64_t rows, int64
   for_each(context, rows + 1, EvenSplits{splits, k});
 }
 
+void make_room(const CpuContext& context, const RoomParams& p) {
+  for_each(context, p.rows + 1, MakeRoom{p});
+}
+
 void list_within(const CpuContext& /*context*/, const SearchParams& p, const Tree& tree,
                  const SearchResult& out) {
   for_each_query(p, tree, [&](const auto& probe, const auto& within) {

@@ -7,7 +7,14 @@
 namespace torch_ops::neighbors {
 
 constexpr int kWords = 4;  // of 32 candidates, in a batch
+constexpr int kKept = SearchPlan::kKeptBatches;
 using Words = Pack<uint32_t, kWords>;
+
+__device__ inline int count_bits(const Words& words) {
+  int count = 0;
+  for (const uint32_t word : words.at) count += __popc(word);
+  return count;
+}
 
 // A lane's share of a batch.
 struct Hits {
@@ -16,8 +23,8 @@ struct Hits {
 };
 
 struct alignas(128) KeptHits {  // of a group
-  Words positions[SearchPlan::kKeptBatches][kWarp];
-  Words within[SearchPlan::kKeptBatches][kWarp];
+  Words positions[kKept][kWarp];
+  Words within[kKept][kWarp];
   int counts[kWarp];
   int batches;  // if there were more than fit, the group has to walk again
 };

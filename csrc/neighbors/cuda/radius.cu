@@ -1,19 +1,18 @@
 // Radius search. A warp takes a group of queries, and batches of 128 candidates from their walk.
 // Its lanes are candidates while it finds the hits, query by query, so a row of any length is
-// shared by 32 threads. They are edges while it lists them.
+// shared by 32 threads. lister.cuh writes them.
 #include <cub/device/device_scan.cuh>
 
 #include "common/cuda/cp_async.cuh"
 #include "neighbors/cuda/group_walk.cuh"
-#include "neighbors/cuda/hits.cuh"
+#include "neighbors/cuda/lister.cuh"
 #include "neighbors/row_lengths.h"
 
 namespace torch_ops::neighbors {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kBatch = kWords * kWarp;
-constexpr int kKept = SearchPlan::kKeptBatches;
+constexpr int kListWarps = 2;
 
 // This warp's queries. A lane without one stands in for the first.
 struct Group {
@@ -22,7 +21,7 @@ struct Group {
   KeptHits* kept;
 
   __device__ Group(const SearchParams& p, const Tree& tree, int warp) {
-    const int64_t number = int64_t{blockIdx.x} * kWarps + warp;
+    const int64_t number = int64_t{blockIdx.x} * (blockDim.x / kWarp) + warp;
     first = number * tree.plan.group;
     has_query = lane_id() < tree.plan.group && first + lane_id() < p.queries.size;
     kept = number < tree.plan.kept_groups ? static_cast<KeptHits*>(tree.hits) + number : nullptr;
@@ -35,6 +34,7 @@ struct Group {
 template <class P>
 struct Finder {
   using T = typename P::Scalar;
+  static constexpr int kBatch = kWords * kWarp;
   using Walk = GroupWalk<P, kBatch, false>;
 
   struct Memory {
@@ -79,10 +79,9 @@ struct Finder {
     return is_near;
   }
 
-  __device__ Hits hits_of(const Tree& tree, Batch batch) {
+  __device__ Hits hits_of(const Tree& tree, Batch batch, Spot<T> (&points)[kWords]) {
     ++seen;
     Hits hits;
-    Spot<T> points[kWords];
     for (int w = 0; w < kWords; ++w) {
       hits.positions.at[w] = memory.walk.positions[min(w * kWarp + lane_id(), batch.size - 1)];
       points[w] = spot_at<T>(tree, hits.positions.at[w]);
@@ -129,138 +128,6 @@ struct Finder {
   }
 };
 
-__device__ int count_bits(const Words& words) {
-  int count = 0;
-  for (const uint32_t word : words.at) count += __popc(word);
-  return count;
-}
-
-// Writes hits to their rows. A store to part of a sector makes L2 read the rest from memory, so the
-// rows are put together in shared memory, and written whole.
-template <class P>
-struct Lister {
-  using T = typename P::Scalar;
-  static constexpr int kRoom = kKept * kBatch;
-
-  struct Memory {
-    uint32_t candidates[kBatch];
-    uint32_t edges[kRoom];  // sorted positions, row after row
-  };
-
-  Memory& memory;
-  const Tree& tree;
-  const SearchResult& out;
-  const P& probe;
-  bool excludes_self;
-  int64_t edge, end;  // what is left of this lane's row
-
-  // This lane has `count` hits in hits_of(0) to hits_of(batches - 1). A round takes the rows that
-  // fit.
-  template <class HitsOf>
-  __device__ void list(int count, int batches, const HitsOf& hits_of) {
-    const int after = scan_lanes(count, lane_id());
-    for (unsigned left = __ballot_sync(kAllLanes, count > 0); left != 0;) {
-      const int base = __shfl_sync(kAllLanes, after - count, __ffs(left) - 1);
-      // Half the rows twice take fewer turns than most of them and then the rest.
-      const int rest = __shfl_sync(kAllLanes, after, kWarp - 1) - base;
-      const int room = rest > kRoom && rest < 2 * kRoom ? rest / 2 : kRoom;
-      const unsigned rows =
-          __ballot_sync(kAllLanes, after - base <= kRoom && after - count - base < room) & left;
-      left ^= rows;
-      const int start = after - count - base;
-      Hits next = hits_of(0);
-      for (int n = 0, place = start; n < batches; ++n) {
-        Hits hits = next;
-        if (n + 1 < batches) next = hits_of(n + 1);
-        if (!holds_this_lane(rows)) hits.within = {};
-        place = spell_out(hits, place);
-      }
-      const int own = holds_this_lane(rows) ? count : 0;
-      __popc(rows) == 1 ? write<kWarp>(rows, start, own) : write<kWarp / 2>(rows, start, own);
-    }
-  }
-
-  // Into `edges`, from this lane's `place` on. Returns its next.
-  __device__ int spell_out(const Hits& hits, int place) {
-    __syncwarp();
-    const int after = place + count_bits(hits.within);
-    unsigned queries = __ballot_sync(kAllLanes, after > place);
-    if (__popc(queries) > 6) {
-      // Each lane its own, backwards.
-      for (int w = 0; w < kWords; ++w)
-        memory.candidates[w * kWarp + lane_id()] = hits.positions.at[w];
-      __syncwarp();
-      uint32_t* to = memory.edges + after;
-      for (int w = kWords - 1; w >= 0; --w) {
-        for (unsigned bits = hits.within.at[w]; bits != 0;)
-          *--to = memory.candidates[w * kWarp + take_last(bits)];
-      }
-    } else {
-      while (queries != 0) {
-        const int q = take_last(queries);
-        int to = __shfl_sync(kAllLanes, place, q);
-        for (int w = 0; w < kWords; ++w) {
-          const unsigned bits = __shfl_sync(kAllLanes, hits.within.at[w], q);
-          if (holds_this_lane(bits)) memory.edges[to + rank_among(bits)] = hits.positions.at[w];
-          to += __popc(bits);
-        }
-      }
-    }
-    __syncwarp();
-    return after;
-  }
-
-  // kLanes to a row, in steps that end where sectors do.
-  template <int kLanes>
-  __device__ void write(unsigned rows, int start, int count) {
-    constexpr int kRows = kWarp / kLanes, kInFlight = 4;
-    const int room = static_cast<int>(lesser<int64_t>(end - edge, count));
-    int written = 0;
-    for (int top = (__ffs(rows) - 1) / kRows * kRows; top < kWarp - __clz(rows); top += kRows) {
-      const auto of_row = [&](auto value) {
-        return __shfl_sync(kAllLanes, value, top + lane_id() / kLanes);
-      };
-      P query = probe;
-      for (int a = 0; a < 3; ++a) {
-        query.at[a] = of_row(probe.at[a]);
-        if (P::kIsPeriodic) query.period[a] = of_row(probe.period[a]);
-      }
-      const uint32_t* edges = memory.edges + of_row(start);
-      const unsigned size = of_row(count), most = of_row(room);
-      const int64_t to = of_row(edge);
-      int32_t* index = out.index + to;
-      T* distance = static_cast<T*>(out.distance) + to;
-      unsigned self = size;  // its place in the row
-      for (int first = lane_id() % kLanes - (to & 7);
-           __any_sync(kAllLanes, first < static_cast<int>(size)); first += kInFlight * kLanes) {
-        Spot<T> points[kInFlight];
-#pragma unroll
-        for (int n = 0; n < kInFlight; ++n) {
-          if (const unsigned e = first + n * kLanes; e < size)
-            points[n] = spot_at<T>(tree, edges[e]);
-        }
-        if (excludes_self) {
-          const int32_t own = of_row(probe.self);
-          for (int n = 0; n < kInFlight; ++n) {
-            if (const unsigned e = first + n * kLanes; e < size && points[n].index == own) self = e;
-          }
-          self = reduce_lanes(self, cg::less<unsigned>(), kLanes);
-        }
-#pragma unroll
-        for (int n = 0; n < kInFlight; ++n) {
-          const unsigned e = first + n * kLanes, place = e > self ? e - 1 : e;
-          if ((e < size) & (e != self) & (place < most))
-            index[place] = points[n].index, distance[place] = query.distance(points[n]);
-        }
-      }
-      const int done = __shfl_sync(kAllLanes, min(self < size ? size - 1 : size, most),
-                                   lane_id() % kRows * kLanes);
-      if (lane_id() / kRows * kRows == top) written = done;
-    }
-    edge += written;
-  }
-};
-
 template <class P>
 __global__ void __launch_bounds__(kWarps* kWarp)
     count_kernel(const __grid_constant__ SearchParams p, const __grid_constant__ Tree tree,
@@ -288,7 +155,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     return entered && !swallows;
   };
   for (Batch batch; (batch = finder.walk.next({probe.limit}, enters)).size > 0;) {
-    const Hits hits = finder.hits_of(tree, batch);
+    Spot<typename P::Scalar> points[kWords];
+    const Hits hits = finder.hits_of(tree, batch, points);
     const int found = count_bits(hits.within);
     count += found;
     if (group.kept == nullptr || !__any_sync(kAllLanes, found > 0)) continue;
@@ -306,11 +174,11 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 }
 
 template <class P>
-__global__ void __launch_bounds__(kWarps* kWarp, sizeof(typename P::Scalar) == 4 ? 7 : 4)
+__global__ void __launch_bounds__(kListWarps* kWarp, 8)
     list_kernel(const __grid_constant__ SearchParams p, const __grid_constant__ Tree tree,
                 const __grid_constant__ SearchResult out) {
-  __shared__ typename Finder<P>::Memory finding[kWarps];
-  __shared__ typename Lister<P>::Memory listing[kWarps];
+  __shared__ typename Finder<P>::Memory finding[kListWarps];
+  __shared__ typename Lister<P>::Memory listing[kListWarps];
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const Group group(p, tree, warp);
   if (group.first >= p.queries.size) return;
@@ -338,13 +206,22 @@ __global__ void __launch_bounds__(kWarps* kWarp, sizeof(typename P::Scalar) == 4
     return entered & (level == 1 || lister.edge < lister.end) & finder.enters(node, s, level);
   };
   for (Batch batch; (batch = finder.walk.next({probe.limit}, enters)).size > 0;) {
-    const Hits hits = finder.hits_of(tree, batch);
-    lister.list(count_bits(hits.within), 1, [&](int /*n*/) { return hits; });
+    Spot<typename P::Scalar> points[kWords];
+    const Hits hits = finder.hits_of(tree, batch, points);
+    const int found = count_bits(hits.within);
+    const unsigned queries = __ballot_sync(kAllLanes, found > 0);
+    // Dense hits also make long pieces.
+    if (__popc(queries) <= 4 ||
+        cg::reduce(this_warp(), found, cg::plus<int>()) >= 40 * __popc(queries)) {
+      lister.list_directly(hits, points, queries);
+    } else {
+      lister.list(found, 1, [&](int /*n*/) { return hits; });
+    }
   }
 }
 
-Grid grid_of(const SearchParams& p, const Tree& tree) {
-  return {ceil_div(p.queries.size, tree.plan.group * kWarps), kWarps * kWarp};
+Grid grid_of(const SearchParams& p, const Tree& tree, int warps) {
+  return {ceil_div(p.queries.size, tree.plan.group * warps), warps * kWarp};
 }
 
 }  // namespace
@@ -352,7 +229,7 @@ Grid grid_of(const SearchParams& p, const Tree& tree) {
 void count_neighbors(const CudaContext& context, const SearchParams& p, const Tree& tree,
                      int64_t* counts) {
   dispatch_probe(p, [&]<class P>(std::type_identity<P>) {
-    launch(context, count_kernel<P>, grid_of(p, tree), p, tree, counts);
+    launch(context, count_kernel<P>, grid_of(p, tree, kWarps), p, tree, counts);
   });
 }
 
@@ -376,10 +253,14 @@ void even_splits(const CudaContext& context, int64_t* splits, int64_t rows, int6
   for_each(context, rows + 1, EvenSplits{splits, k});
 }
 
+void make_room(const CudaContext& context, const RoomParams& p) {
+  for_each(context, p.rows + 1, MakeRoom{p});
+}
+
 void list_within(const CudaContext& context, const SearchParams& p, const Tree& tree,
                  const SearchResult& out) {
   dispatch_probe(p, [&]<class P>(std::type_identity<P>) {
-    launch(context, list_kernel<P>, grid_of(p, tree), p, tree, out);
+    launch(context, list_kernel<P>, grid_of(p, tree, kListWarps), p, tree, out);
   });
 }
 

@@ -148,8 +148,7 @@ void gather(const CudaContext& context, const GatherParams& p) {
 }
 
 void clear_spare_room(const CudaContext& context, const SpareParams& p) {
-  const int64_t lanes =
-      lesser<int64_t>(p.rows.entries * p.channels, 4 * kThreads * context.chip.multiprocessors);
+  const int64_t lanes = lesser<int64_t>(p.size, 4 * kThreads * context.chip.multiprocessors);
   dispatch_numbers(p.dtype,
                    [&]<class T>(T) { for_each(context, lanes, ClearSpareRoom<T>{p, lanes}); });
 }
