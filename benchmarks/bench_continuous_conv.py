@@ -157,6 +157,8 @@ def one_cell(bench: Bench) -> Iterator[Row]:
         yield Row(name, bench.time(partial(layer, *inputs)), variant=variant)
         step = partial(train, layer, inputs, work.grad)
         yield Row(name + BACKWARD, bench.time(step), variant=variant)
+    work = Convolution(voxels, shape, torch.float32, 3.0, near, **ONE_CELL)
+    yield from work.rows(bench, "voxel shell, lists given")
     points = fluid_block(SIDES[-1]).to(bench.device)
     work = Convolution(points, shape, torch.float16, EXTENT, None, **ONE_CELL)
     yield from work.rows(bench, f"nearest cell, {SIDES[-1] ** 3:,} points")

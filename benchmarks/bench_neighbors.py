@@ -45,13 +45,22 @@ def real_clouds(bench: Bench) -> Iterator[Row]:
         )
 
 
+def plain_voxels(points: Tensor, size: float) -> Tensor:
+    """For coordinates that fit in 21 bits."""
+    x, y, z = ((points / size).floor().long() + (1 << 20)).unbind(1)
+    _, voxel, counts = (x << 42 | y << 21 | z).unique(return_inverse=True, return_counts=True)
+    return points.new_zeros(len(counts), 3).index_add_(0, voxel, points) / counts[:, None]
+
+
 @table("cuda", "cpu")
 def coarser_clouds(bench: Bench) -> Iterator[Row]:
     for side, count in ((20, 2000), (50, 4096), (50, 31_250), (100, 4096)):
         sample = partial(torch_ops.farthest_point_sample, fluid_block(side).to(bench.device), count)
-        yield Row(f"farthest {count:,} of {side**3:,}", bench.time(sample))
-    voxels = partial(torch_ops.voxel_downsample, fluid_block(100).to(bench.device), 0.1)
-    yield Row("voxels of 1,000,000 points", bench.time(voxels))
+        yield Row(f"farthest {count:,} of {side**3:,} points", bench.time(sample))
+    points = fluid_block(100).to(bench.device)
+    ours = bench.time(partial(torch_ops.voxel_downsample, points, 0.1))
+    peer = {"`unique` and `index_add_`": bench.time(partial(plain_voxels, points, 0.1))}
+    yield Row("voxels of 1,000,000 points", ours, peer)
 
 
 @table("cpu")

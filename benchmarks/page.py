@@ -48,8 +48,8 @@ SECTIONS = (
         """
         A shuffled block of fluid with about 45 neighbours to a point, given as a `Neighbors` that
         has been used before; volume-preserving, linear, with edge importance. Backward is to
-        features and filters. The network's rows include its searches, and at 8,000 points the GPU
-        waits for the host. The shell's million voxels and the nearest cell take one cell of 3³ for
+        features and filters. The network's rows include its searches, and at 8,000 points eager calls
+        wait for the host. The shell's million voxels and the nearest cell take one cell of 3³ for
         each edge, 64→64. [kernels.md](kernels.md) says where the time goes.
         """,
         {
@@ -60,18 +60,28 @@ SECTIONS = (
             f"4³, 4→32, {MILLION}, float32": None,
             "fluid network, 1,000,000 particles, our layers": "fluid network step",
             f"fluid network, 8,000 particles{BACKWARD}, Open3D's layers": None,
+            "fluid network, 8,000 particles, one CUDA graph": None,
+            f"fluid network, 8,000 particles{BACKWARD}, one CUDA graph": None,
             "voxel shell, lists given, bfloat16": "convolution on voxels",
+            f"voxel shell, lists given{BACKWARD}, bfloat16": None,
+            "voxel shell, lists given, float32": None,
             f"voxel shell, with the search{BACKWARD}, float16": None,
             f"nearest cell, {MILLION}, float16": None,
+            f"nearest cell, {MILLION}{BACKWARD}, float16": None,
         },
     ),
     Section(
-        "Neighbour search",
-        "The same fluid against itself, with distances, building included.",
+        "Neighbour search and sampling",
+        "The same fluid, building included. It searches itself, with distances.",
         {
             f"radius search, {MILLION}": "radius search",
             f"16 nearest, {MILLION}": "16 nearest neighbours",
             f"45 nearest, {MILLION}": None,
+            f"32 nearest within the radius, {MILLION}": None,
+            "farthest 2,000 of 8,000 points": None,
+            "farthest 31,250 of 125,000 points": "farthest points",
+            f"farthest 4,096 of {MILLION}": None,
+            f"voxels of {MILLION}": None,
         },
     ),
     Section(

@@ -262,6 +262,20 @@ def test_reduce_overhead_with_a_search_and_a_new_extent_each_time(searches):
 
 
 @pytest.mark.cuda
+def test_reduce_overhead_with_an_index_that_the_operator_copies():
+    """The copy lies in the graph's pool, and its inverse must not keep it alive."""
+
+    def inputs(n):
+        return torch.randn(50, 4, device="cuda"), torch.randint(50, (300, 2), device="cuda")
+
+    def model(x, pairs):
+        return torch.ops.torch_ops._gather(x * scale, pairs[:, 1])
+
+    scale = torch.randn(4, device="cuda", requires_grad=True)
+    assert_reduce_overhead_matches(model, [scale], inputs, exact=False)
+
+
+@pytest.mark.cuda
 def test_reduce_overhead_with_a_layer_whose_pattern_changes():
     layer, other = two_layers("cuda")
 

@@ -60,6 +60,14 @@ def test_groups_that_span_small_periodic_clouds(ignore, groups):
         assert_same(ours, search(points, points, size, **options))
 
 
+@pytest.mark.parametrize("exclude_self", [False, True])
+def test_a_few_groups_find_more_than_they_can_keep(exclude_self, groups):
+    """They go on in spare room. The others' hits come in several batches, too."""
+    points = torch.rand(3000, 3)
+    radius = torch.full((3000,), 0.15).index_fill(0, torch.tensor([5, 900]), 0.6)
+    assert_brute_force(GPU, points, points, radius, exclude_self=exclude_self)
+
+
 def test_a_radius_of_minus_zero(groups):
     points = torch.ones(200, 3)
     assert_brute_force(GPU, points, points, -0.0, 3)

@@ -26,7 +26,8 @@ def kernel_choices(force: Sequence[str] = (), chunk: int | None = None) -> Itera
 
     Args:
         force: names of kernels, each of which is taken wherever it can do the work.
-        chunk: the most rows of a convolution, or of an image's tile, to work on at a time.
+        chunk: the most rows of a convolution or an image's tile, or points of a search, to work on
+            at a time.
 
     Blocks do not nest. docs/kernels.md lists the kernels.
     """

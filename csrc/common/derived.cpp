@@ -117,8 +117,9 @@ void Slot::keep(const std::shared_ptr<Derived>& item) const {
 
 void Slot::lend_to_graph([[maybe_unused]] const Derived& item) const {
 #ifdef TORCH_OPS_WITH_CUDA
-  // With the source alive, no other tensor can take its address and pass for it.
-  auto loan = std::make_unique<Loan>(1, source_.storage());
+  // With a fixed source alive, no other tensor can take its address and pass for it. A verified one
+  // may be a temporary in the graph's pool, which torch.compile expects back.
+  auto loan = std::make_unique<Loan>(trust_ == Trust::Fixed ? 1 : 0, source_.storage());
   for (const Tensor& part : item.memory) loan->push_back(part.storage());
   const Capture capture(c10::cuda::getCurrentCUDAStream(source_.device().index()));
   cudaUserObject_t object = nullptr;

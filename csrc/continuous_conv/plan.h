@@ -31,7 +31,8 @@ struct SweepShape {
   int64_t channels, outputs;
   bool wants_filter;  // the filter's gradient, with or without the rows' results
   bool has_motion;
-  bool has_one_cell = false;  // for each edge; on the CPU, in sound rows of at most kOneCellRow
+  // Each edge meets one cell. On the CPU the rows are also sound, and at most kOneCellRow long.
+  bool has_one_cell = false;
 
   int64_t cells() const { return int64_t{size[0]} * size[1] * size[2]; }
 };

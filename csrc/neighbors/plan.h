@@ -6,7 +6,7 @@
 namespace torch_ops::neighbors {
 
 struct SearchShape {
-  int64_t points, queries;
+  int64_t queries;
   int coordinate_bytes;
   bool searches_itself;
   bool lists_within;  // as against the nearest
@@ -27,6 +27,7 @@ struct SearchPlan {
   int group;            // the queries that share a walk, at most 32
   int longest_in_lane;  // a longer row of the nearest takes a warp
   int64_t kept_groups;  // the first so many keep their hits
+  int spare_hits;       // for those of them that find more than kKeptBatches
 
   std::string describe() const;
 };

@@ -150,14 +150,14 @@ CellParams cell_params(const Tensor& positions, const Tensor& voxel_size) {
   return params;
 }
 
-// Side by side, so that the host waits once.
+// Side by side, so that the host fetches them together.
 struct VoxelStatus {
   int64_t voxels;
   int64_t inexact;
 };
 
 // The members of all voxels, their row splits, and those of the voxels by cloud. Sorting the
-// voxels' coordinates as floats needs no bounding box, so no outlier can overflow a key. They are
+// voxels' coordinates as floats needs no key that an outlier could overflow. They are
 // float32, which sorts faster, unless that cannot hold them.
 ThreeTensors voxels_op(const Tensor& points, const Tensor& voxel_size,
                        const OptionalTensor& given_splits) {

@@ -16,7 +16,7 @@ InvertedLists invert_lists(const Tensor& index, const OptionalTensor& row_splits
                            bool spare = false);
 
 // Whether a graph's replays are likely to bring new lists, which it then sorts in the fastest way
-// each time, or the same ones, which it verifies.
+// at its first use of them, or the same ones. Every other use verifies.
 enum class InReplays { Changes, Stays };
 
 // The same, kept with the index: see derived.h. It is for the current stream, and read-only.

@@ -175,8 +175,9 @@ void add_long_rows(const CudaContext& context, const SweepParams& p) {
     LongSweep<T> s{p, PatchTiles(g, p.column_values.channels), slots,
                    lesser(slots, p.plan.pieces_at_once)};
     // Where the shared memory allows, the grid leaves room for other streams' kernels.
-    const int each =
-        lesser<int>(kBlocksEach, context.chip.shared_bytes / ((24 << 10) * sizeof(A) / 4));
+    // Fewer blocks find sooner that there is nothing to do.
+    const int each = lesser<int>(g.lists.entries < 1 << 20 ? 1 : kBlocksEach,
+                                 context.chip.shared_bytes / ((24 << 10) * sizeof(A) / 4));
     const int64_t blocks =
         lesser<int64_t>(each * context.chip.multiprocessors, slots * s.tiles.count);
 

@@ -4,9 +4,8 @@
 // a ring of shared-memory stages and is split in registers, so the product takes as long as reading
 // a.
 //
-// A stage of b is lifted by a power of two
-// if all of it is tiny, and a warp that finds a tiny part of a multiplies that stage without tensor
-// cores.
+// A stage of b is lifted if all of it is tiny. A warp that finds a tiny part of a multiplies that
+// stage without tensor cores.
 #pragma once
 
 #include "common/cuda/tf32.cuh"

@@ -22,11 +22,14 @@ struct Hits {
   Words within;     // for its query, a bit for each candidate
 };
 
-struct alignas(128) KeptHits {  // of a group
+// Of a group. One that finds more goes on in a spare one.
+struct alignas(128) KeptHits {
   Words positions[kKept][kWarp];
   Words within[kKept][kWarp];
   int counts[kWarp];
-  int batches;  // if there were more than fit, the group has to walk again
+  int batches;       // -1 in a group's first, if it has to walk again
+  int next;          // its distance from this one, or 0
+  int spares_taken;  // in the first of all
 };
 
 }  // namespace torch_ops::neighbors

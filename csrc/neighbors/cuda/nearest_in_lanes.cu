@@ -220,11 +220,16 @@ __device__ uint32_t home_of(const P& probe, const Tree& tree) {
          });
 }
 
+// A launch takes the groups whose longest row is in this range.
+struct Tier {
+  int above, longest;
+};
+
 template <class P, int kChunk>
 __global__ void __launch_bounds__(kWarp)
     nearest_in_lanes_kernel(const __grid_constant__ SearchParams p,
                             const __grid_constant__ Tree tree,
-                            const __grid_constant__ SearchResult out, int longest) {
+                            const __grid_constant__ SearchResult out, Tier tier) {
   using T = typename P::Scalar;
   using N = Nearest<P, kChunk>;
   auto& memory = dynamic_shared<typename N::Memory>();
@@ -234,9 +239,9 @@ __global__ void __launch_bounds__(kWarp)
   const int64_t n = has_query ? first + lane_id() : first;
   const P probe(p, tree, n);
   const int64_t edge = out.row_splits[probe.row], length = out.row_splits[probe.row + 1] - edge;
-  const int size = has_query && length <= longest ? static_cast<int>(length) : 0;
+  const int size = has_query && length <= tree.plan.longest_in_lane ? static_cast<int>(length) : 0;
   const int most = greatest_of_lanes(size);
-  if (most == 0) return;
+  if (most <= tier.above || most > tier.longest) return;
 
   N nearest{memory, reinterpret_cast<typename N::Keys*>(&memory + 1),
             tree,   probe,
@@ -253,12 +258,12 @@ __global__ void __launch_bounds__(kWarp)
 
 template <class P, int kChunk>
 void run(const CudaContext& context, const SearchParams& p, const Tree& tree,
-         const SearchResult& out, int longest) {
+         const SearchResult& out, Tier tier) {
   using N = Nearest<P, kChunk>;
-  const size_t bytes =
-      sizeof(typename N::Memory) + ceil_div(longest, kChunk) * kChunk * sizeof(typename N::Keys);
+  const size_t bytes = sizeof(typename N::Memory) +
+                       ceil_div(tier.longest, kChunk) * kChunk * sizeof(typename N::Keys);
   launch(context, nearest_in_lanes_kernel<P, kChunk>,
-         {ceil_div(p.queries.size, tree.plan.group), kWarp, bytes}, p, tree, out, longest);
+         {ceil_div(p.queries.size, tree.plan.group), kWarp, bytes}, p, tree, out, tier);
 }
 
 }  // namespace
@@ -266,7 +271,10 @@ void run(const CudaContext& context, const SearchParams& p, const Tree& tree,
 void list_nearest_in_lanes(const CudaContext& context, const SearchParams& p, const Tree& tree,
                            const SearchResult& out, int longest) {
   dispatch_probe(p, [&]<class P>(std::type_identity<P>) {
-    (longest <= 24 ? run<P, 8> : run<P, 16>)(context, p, tree, out, longest);
+    // Within a radius, most rows may be much shorter than the longest, and need less shared memory.
+    const int lower = p.has_radius && longest > 64 ? 48 : longest;
+    (lower <= 24 ? run<P, 8> : run<P, 16>)(context, p, tree, out, {0, lower});
+    if (lower < longest) run<P, 16>(context, p, tree, out, {lower, longest});
   });
 }
 

@@ -11,8 +11,7 @@
 namespace torch_ops::neighbors {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kListWarps = 2;
+constexpr int kWarps = 2;
 
 // This warp's queries. A lane without one stands in for the first.
 struct Group {
@@ -21,7 +20,7 @@ struct Group {
   KeptHits* kept;
 
   __device__ Group(const SearchParams& p, const Tree& tree, int warp) {
-    const int64_t number = int64_t{blockIdx.x} * (blockDim.x / kWarp) + warp;
+    const int64_t number = int64_t{blockIdx.x} * kWarps + warp;
     first = number * tree.plan.group;
     has_query = lane_id() < tree.plan.group && first + lane_id() < p.queries.size;
     kept = number < tree.plan.kept_groups ? static_cast<KeptHits*>(tree.hits) + number : nullptr;
@@ -128,6 +127,40 @@ struct Finder {
   }
 };
 
+// Fills a group's KeptHits.
+struct Keeper {
+  const Tree& tree;
+  KeptHits* kept;  // null once it has given up
+  KeptHits* first = kept;
+  int batches = 0, count = 0;  // in `kept`
+
+  __device__ void give_up() {
+    if (kept != nullptr && lane_id() == 0) first->batches = -1;
+    kept = nullptr;
+  }
+
+  __device__ void finish(int next = 0) {
+    if (kept == nullptr) return;
+    kept->counts[lane_id()] = count;
+    if (lane_id() == 0) kept->batches = batches, kept->next = next;
+  }
+
+  __device__ void keep(const Hits& hits, int found) {
+    if (kept == nullptr || !__any_sync(kAllLanes, found > 0)) return;
+    if (batches == kKept) {
+      auto* all = static_cast<KeptHits*>(tree.hits);
+      const int spare = greatest_of_lanes(lane_id() == 0 ? atomicAdd(&all->spares_taken, 1) : 0);
+      if (spare >= tree.plan.spare_hits) return give_up();
+      KeptHits* next = all + tree.plan.kept_groups + spare;
+      finish(static_cast<int>(next - kept));
+      kept = next, batches = count = 0;
+    }
+    kept->positions[batches][lane_id()] = hits.positions;
+    kept->within[batches][lane_id()] = hits.within;
+    ++batches, count += found;
+  }
+};
+
 template <class P>
 __global__ void __launch_bounds__(kWarps* kWarp)
     count_kernel(const __grid_constant__ SearchParams p, const __grid_constant__ Tree tree,
@@ -140,7 +173,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   Finder<P> finder(p, tree, memory[warp], group, probe);
   const auto most = static_cast<uint32_t>(p.has_radius ? p.k : kNoIndex);
   uint32_t count = 0;
-  int batches = 0;
+  Keeper keeper{tree, group.kept};
   const auto enters = [&](const auto& node, int s, int level, uint32_t slot, bool entered) {
     entered &= finder.enters(node, s, level);
     if (level > 1) entered &= count <= most;
@@ -150,7 +183,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
       // Others may enter, and their candidates must not be counted again.
       finder.walk.keep_leaves_apart();
       count += swallows ? probe.members(level, slot) : 0;
-      batches = kKept + 1;
+      keeper.give_up();
     }
     return entered && !swallows;
   };
@@ -159,35 +192,26 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     const Hits hits = finder.hits_of(tree, batch, points);
     const int found = count_bits(hits.within);
     count += found;
-    if (group.kept == nullptr || !__any_sync(kAllLanes, found > 0)) continue;
-    if (batches < kKept) {
-      group.kept->positions[batches][lane_id()] = hits.positions;
-      group.kept->within[batches][lane_id()] = hits.within;
-    }
-    ++batches;
+    keeper.keep(hits, found);
   }
-  if (group.kept != nullptr) {
-    group.kept->counts[lane_id()] = count;
-    if (lane_id() == 0) group.kept->batches = batches;
-  }
+  keeper.finish();
   if (group.has_query) counts[probe.row] = probe.row_length(p, count);
 }
 
 template <class P>
-__global__ void __launch_bounds__(kListWarps* kWarp, 8)
+__global__ void __launch_bounds__(kWarps* kWarp, 8)
     list_kernel(const __grid_constant__ SearchParams p, const __grid_constant__ Tree tree,
                 const __grid_constant__ SearchResult out) {
-  __shared__ typename Finder<P>::Memory finding[kListWarps];
-  __shared__ typename Lister<P>::Memory listing[kListWarps];
+  __shared__ typename Finder<P>::Memory finding[kWarps];
+  __shared__ typename Lister<P>::Memory listing[kWarps];
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const Group group(p, tree, warp);
   if (group.first >= p.queries.size) return;
-  // All these loads are on their way together.
   const KeptHits* kept = group.kept;
-  const int batches = kept != nullptr ? kept->batches : kKept + 1;
-  const int count = kept != nullptr ? kept->counts[lane_id()] : 0;
+  if (kept != nullptr) prefetch(kept->counts);
+  int batches = kept != nullptr ? kept->batches : -1;
   const P probe(p, tree, group.query());
-  for (int n = 0; batches <= kKept && n < batches; ++n)
+  for (int n = 0; n < batches; ++n)
     prefetch(&kept->positions[n][lane_id()]), prefetch(&kept->within[n][lane_id()]);
   Lister<P> lister{listing[warp],
                    tree,
@@ -196,10 +220,13 @@ __global__ void __launch_bounds__(kListWarps* kWarp, 8)
                    p.exclude_self,
                    out.row_splits[probe.row],
                    out.row_splits[probe.row + 1]};
-  if (__any_sync(kAllLanes, batches <= kKept)) {
-    return lister.list(count, batches, [&](int n) {
+  while ((batches = greatest_of_lanes(batches)) >= 0) {
+    const int next = kept->next;
+    lister.list(kept->counts[lane_id()], batches, [&](int n) {
       return Hits{kept->positions[n][lane_id()], kept->within[n][lane_id()]};
     });
+    if (greatest_of_lanes(next) == 0) return;
+    kept += next, batches = kept->batches;
   }
   Finder<P> finder(p, tree, finding[warp], group, probe);
   const auto enters = [&](const auto& node, int s, int level, uint32_t /*slot*/, bool entered) {
@@ -220,8 +247,8 @@ __global__ void __launch_bounds__(kListWarps* kWarp, 8)
   }
 }
 
-Grid grid_of(const SearchParams& p, const Tree& tree, int warps) {
-  return {ceil_div(p.queries.size, tree.plan.group * warps), warps * kWarp};
+Grid grid_of(const SearchParams& p, const Tree& tree) {
+  return {ceil_div(p.queries.size, tree.plan.group * kWarps), kWarps * kWarp};
 }
 
 }  // namespace
@@ -229,7 +256,7 @@ Grid grid_of(const SearchParams& p, const Tree& tree, int warps) {
 void count_neighbors(const CudaContext& context, const SearchParams& p, const Tree& tree,
                      int64_t* counts) {
   dispatch_probe(p, [&]<class P>(std::type_identity<P>) {
-    launch(context, count_kernel<P>, grid_of(p, tree, kWarps), p, tree, counts);
+    launch(context, count_kernel<P>, grid_of(p, tree), p, tree, counts);
   });
 }
 
@@ -260,7 +287,7 @@ void make_room(const CudaContext& context, const RoomParams& p) {
 void list_within(const CudaContext& context, const SearchParams& p, const Tree& tree,
                  const SearchResult& out) {
   dispatch_probe(p, [&]<class P>(std::type_identity<P>) {
-    launch(context, list_kernel<P>, grid_of(p, tree, kListWarps), p, tree, out);
+    launch(context, list_kernel<P>, grid_of(p, tree), p, tree, out);
   });
 }
 

@@ -14,10 +14,12 @@ const Point<T>* load_points(const CudaContext& context, const SearchParams& p, F
   return load.out;
 }
 
-// One warp for each slot of the level, one lane for each slot of its child.
+// One warp for each slot of the level, one lane for each slot of its child. `to_clear` saves a
+// launch.
 template <class T>
 __global__ void build_level_kernel(const __grid_constant__ TreeBuilder<T, PackedLeaf<T>> builder,
-                                   int level) {
+                                   int level, int* to_clear) {
+  if (to_clear != nullptr && global_thread_id() == 0) *to_clear = 0;
   const int64_t child = global_thread_id() / kWarp;
   Box<T> box = builder.child_box(level - 1, child, lane_id());
   for (int a = 0; a < 3; ++a) {
@@ -40,9 +42,8 @@ Tree build_tree(const CudaContext& context, const SearchParams& p) {
   Tree tree{};
   dispatch<float, double>(p.dtype, [&]<class T>(T) {
     const SearchPlan plan = planned([&](const Overrides& overrides) {
-      return plan_search(
-          {p.points.size, p.queries.size, sizeof(T), searches_itself(p), p.lists_within},
-          context.chip, overrides);
+      return plan_search({p.queries.size, sizeof(T), searches_itself(p), p.lists_within},
+                         context.chip, overrides);
     });
     const Point<T>* points = load_points<T>(context, p, kBadPoint, true);
     const Point<T>* queries =
@@ -50,10 +51,11 @@ Tree build_tree(const CudaContext& context, const SearchParams& p) {
     const TreeBuilder<T, PackedLeaf<T>> builder(context, points, p.points.size, queries);
     tree = builder.tree;
     tree.plan = plan;
-    tree.hits = context.scratch<KeptHits>(plan.kept_groups);
+    tree.hits = context.scratch<KeptHits>(plan.kept_groups + plan.spare_hits);
+    auto* taken = plan.kept_groups > 0 ? &static_cast<KeptHits*>(tree.hits)->spares_taken : nullptr;
     for (int level = 1; level <= tree.levels; ++level) {
       const int64_t blocks = nodes_at(level, p.points.size) * kFan / kWarps;
-      launch(context, build_level_kernel<T>, {blocks, kWarps * kWarp}, builder, level);
+      launch(context, build_level_kernel<T>, {blocks, kWarps * kWarp}, builder, level, taken);
     }
   });
   return tree;
