@@ -88,7 +88,7 @@ CLOUDS = {
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("size", [2049, 32_768, 32_769, 1_800_000])
+@pytest.mark.parametrize("size", [2049, 32_768, 32_769, 3_000_000])
 @pytest.mark.parametrize("cloud", CLOUDS)
 def test_sorts_agree_with_the_cpus(cloud, size, dtype):
     """A row that holds a whole cloud shows its order. The largest sorts its samples by samples."""

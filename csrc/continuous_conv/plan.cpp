@@ -15,6 +15,17 @@ int64_t real_bytes(DType dtype) {
   return dtype == DType::Double ? 8 : 4;
 }
 
+// Whether one_cell is faster than patches on a GPU. Each further edge in a cell costs it another
+// product. In float32 a product takes four times as long, and a block makes all of them in turn.
+bool gathering_pays(const SweepShape& s) {
+  if (s.edges > 2 * s.cells() * s.rows) return false;
+  const bool rows_are_short = s.edges <= 20 * s.rows;
+  if (s.dtype == DType::BFloat16) return rows_are_short || !s.has_weights;
+  if (s.dtype != DType::Float) return true;
+  const bool fills_the_chip = s.rows >= 1 << 15 && s.channels * s.outputs <= int64_t{128} * 128;
+  return rows_are_short && (fills_the_chip || s.cells() * s.channels <= 1024);
+}
+
 Choice<SweepKernel> choose_kernel(const SweepShape& s, const Chip& chip,
                                   const Overrides& overrides) {
   if (!chip.is_gpu()) {
@@ -47,14 +58,14 @@ Choice<SweepKernel> choose_kernel(const SweepShape& s, const Chip& chip,
                      slices * ceil_div(s.outputs, kFusedOutputs) <= 128;
   const bool sorts = ((z == 1 && x <= kSortedLine) || std::max(x, y) <= kSortedSide) &&
                      s.channels <= 1 << 24 && has_offsets;
-  // Each further edge in a cell costs another product.
+
   const bool gathers = is_plain && s.has_one_cell && chip.architecture >= 80 &&
                        s.cells() <= kOneCellCells && s.edges + s.rows < 2'000'000'000 &&
                        s.channels + s.outputs < 1 << 16;
   // Four channels are faster in float32. float16 patches would overflow where the result need not.
   return choose<SweepKernel>(
       overrides,
-      {{SweepKernel::OneCell, "one_cell", gathers, s.edges <= 2 * s.cells() * s.rows},
+      {{SweepKernel::OneCell, "one_cell", gathers, gathering_pays(s)},
        {SweepKernel::Table, "table",
         is_plain && !s.wants_filter && s.outputs <= kTableOutputs && tables_fit, tables_are_small},
        {SweepKernel::Fused, "fused", is_bfloat16 && fuses, s.channels > 4},

@@ -31,6 +31,7 @@ struct SweepShape {
   int64_t channels, outputs;
   bool wants_filter;  // the filter's gradient, with or without the rows' results
   bool has_motion;
+  bool has_weights;  // or a window
   // Each edge meets one cell. On the CPU the rows are also sound, and at most kOneCellRow long.
   bool has_one_cell = false;
 

@@ -137,6 +137,7 @@ SweepShape shape_of(const Geometry& g, const Tensor& filters, bool wants_filter)
           filters.size(2),
           wants_filter,
           g.motion != nullptr,
+          g.weights != nullptr || g.window != Window::None,
           has_one_cell(g, filters.is_cpu())};
 }
 

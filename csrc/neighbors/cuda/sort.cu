@@ -87,6 +87,7 @@ struct SplitterKeys {
   static constexpr int kMost = 4096;
 
   uint64_t keys[kMost];
+  uint32_t counts[kMost + 1];  // of the block's points, if every splitter has a key
   Bounds<T> bounds[kWarp];
   ZKeys<T> key_of;
 };
@@ -94,9 +95,9 @@ struct SplitterKeys {
 // The keys of every `step`-th splitter are in shared memory. Their box is that of the splitters,
 // and so a far outlier does not coarsen them.
 template <class T>
-__global__ void __launch_bounds__(512, 3)
+__global__ void __launch_bounds__(1024)
     find_buckets_kernel(const __grid_constant__ Source<T> source, const Buckets<T> b) {
-  auto& [keys, bounds, key_of] = dynamic_shared<SplitterKeys<T>>();
+  auto& [keys, counts, bounds, key_of] = dynamic_shared<SplitterKeys<T>>();
   const uint32_t splitters = b.count - 1, step = splitters / (SplitterKeys<T>::kMost + 1) + 1,
                  keyed = splitters / step;
   const auto splitter = [&](uint32_t n) -> const auto& { return b.splitter((n + 1) * step - 1); };
@@ -104,16 +105,11 @@ __global__ void __launch_bounds__(512, 3)
   for (uint32_t n = threadIdx.x; n < keyed; n += blockDim.x) own = own.with(splitter(n));
   key_of.fit(own, bounds);
   for (uint32_t n = threadIdx.x; n < keyed; n += blockDim.x) keys[n] = key_of(splitter(n));
+  block::fill(counts, keyed + 1, 0U);
   __syncthreads();
 
-  // A point's place is stored a turn later, so that the thread need not wait for it.
   const uint32_t threads = gridDim.x * blockDim.x;
-  uint2 place{};
-  for (uint32_t i = global_thread_id();; i += threads) {
-    if (i >= source.size) {
-      if (i >= threads) b.places[i - threads] = place;
-      return;
-    }
+  for (uint32_t i = global_thread_id(); i < source.size; i += threads) {
     const Point<T> point = source[i];
     uint32_t first = 0, last = keyed;  // the keys leave the answer in this range
     if (key_of.covers(point)) {
@@ -126,8 +122,20 @@ __global__ void __launch_bounds__(512, 3)
     const uint32_t bucket = first + partition_point(last - first, [&](uint32_t n) {
                               return ZOrder<T>{}(b.splitter(first + n), point);
                             });
-    if (i >= threads) b.places[i - threads] = place;
-    place = {bucket, atomicAdd(&b.starts[bucket * kCounterStride], 1)};
+    // A counter in L2 takes its additions one by one, so few buckets are first counted by block.
+    b.places[i] = {bucket, step == 1 ? atomicAdd(&counts[bucket], 1)
+                                     : atomicAdd(&b.starts[bucket * kCounterStride], 1)};
+  }
+  if (step > 1) return;
+  __syncthreads();
+  for (uint32_t n = threadIdx.x; n < b.count; n += blockDim.x) {
+    if (counts[n] > 0) counts[n] = atomicAdd(&b.starts[n * kCounterStride], counts[n]);
+  }
+  __syncthreads();
+#pragma unroll 4
+  for (uint32_t i = global_thread_id(); i < source.size; i += threads) {
+    const uint2 place = b.places[i];
+    b.places[i] = {place.x, place.y + counts[place.x]};
   }
 }
 
@@ -185,7 +193,7 @@ void sort(const CudaContext& context, const Source<T>& source, Point<T>* out) {
                      context.scratch<uint2>(size), context.scratch<uint32_t>(size)};
   check_cuda(cudaMemsetAsync(b.starts, 0, counters * sizeof(uint32_t), context.stream));
   launch(context, find_buckets_kernel<T>,
-         {lesser<int64_t>(ceil_div(size, 512), 3 * context.chip.multiprocessors), 512,
+         {lesser<int64_t>(ceil_div(size, 1024), context.chip.multiprocessors), 1024,
           sizeof(SplitterKeys<T>)},
          source, b);
   run_cub(context, [&](void* scratch, size_t& bytes) {
