@@ -64,7 +64,7 @@ SECTIONS = (
             f"fluid network, 8,000 particles{BACKWARD}, one CUDA graph": None,
             "voxel shell, lists given, bfloat16": "convolution on voxels",
             f"voxel shell, lists given{BACKWARD}, bfloat16": None,
-            "voxel shell, lists given, float32": None,
+            
             f"voxel shell, with the search{BACKWARD}, float16": None,
             f"nearest cell, {MILLION}, float16": None,
             f"nearest cell, {MILLION}{BACKWARD}, float16": None,

@@ -55,8 +55,7 @@ class Replay:
         if self.graph is None:
             return self.step(*inputs, self.capacities)
         torch._foreach_copy_(self.inputs, inputs)  # one launch for all
-        with torch.cuda.device(inputs[0].device):
-            self.graph.replay()
+        self.graph.replay()
         *results, counts = self.outputs
         copies = [torch.empty_like(tensor) for tensor in results]
         torch._foreach_copy_(copies, results)

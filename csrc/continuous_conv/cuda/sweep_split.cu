@@ -15,6 +15,19 @@ __device__ float sum_splits(const split::Product& p, int64_t at) {
   return sum;
 }
 
+template <class Body>
+__global__ void after_product_kernel(int64_t count, Body body) {
+  wait_for_predecessor();
+  start_dependents();
+  if (const int64_t at = global_thread_id(); at < count) body(at);
+}
+
+// A for_each whose launch overlaps the product, which counts on a small cloud.
+template <class Body>
+void after_product(const CudaContext& context, int64_t count, const Body& body) {
+  launch_dependent(context, after_product_kernel<Body>, {ceil_div(count, 256), 256}, count, body);
+}
+
 template <class T>
 struct SplitSweep {
   const CudaContext& context;
@@ -51,7 +64,7 @@ struct SplitSweep {
   }
 
   void store_sums(const split::Product& product, const Chunk& chunk, T* out) const {
-    for_each(context, product.rows * product.columns, [=] __device__(int64_t at) {
+    after_product(context, product.rows * product.columns, [=] __device__(int64_t at) {
       const int64_t n = at / product.columns;
       out[(chunk[n] - n) * product.columns + at] = T(sum_splits(product, at));
     });
@@ -73,15 +86,16 @@ struct SplitSweep {
     const split::Product product{length, chunk.size, p.outputs, parts, splits, sums, nullptr};
     split::multiply<true>(context, patches, product);
     const bool is_last = chunk.first + chunk.size == p.geometry.lists.rows;
-    for_each(context, length * p.outputs,
-             [=, out = p.filter_result, width = width,
-              channels = p.column_values.channels] __device__(int64_t at) {
-               const float total = sum_splits(product, at) + (chunk.first > 0 ? totals[at] : 0);
-               const int64_t k = at / product.columns;
-               if (!is_last) totals[at] = total;
-               if (is_last && k % width < channels)
-                 out.at<T>(k / width, k % width, at % product.columns) = T(total);
-             });
+    after_product(context, length * p.outputs,
+                  [=, out = p.filter_result, width = width,
+                   channels = p.column_values.channels] __device__(int64_t at) {
+                    const float total =
+                        sum_splits(product, at) + (chunk.first > 0 ? totals[at] : 0);
+                    const int64_t k = at / product.columns;
+                    if (!is_last) totals[at] = total;
+                    if (is_last && k % width < channels)
+                      out.at<T>(k / width, k % width, at % product.columns) = T(total);
+                  });
   }
 };
 
