@@ -48,9 +48,9 @@ SECTIONS = (
         """
         A shuffled block of fluid with about 45 neighbours to a point, given as a `Neighbors` that
         has been used before; volume-preserving, linear, with edge importance. Backward is to
-        features and filters. The network's rows include its searches, and at 8,000 points eager calls
-        wait for the host. The shell's million voxels and the nearest cell take one cell of 3³ for
-        each edge, 64→64. [kernels.md](kernels.md) says where the time goes.
+        features and filters. The network's rows include its searches, and at 8,000 points eager
+        calls wait for the host. The shell's million voxels and the nearest cell take one cell of 3³
+        for each edge, 64→64. [kernels.md](kernels.md) says where the time goes.
         """,
         {
             f"{USUAL}, float32": "convolution, 64→64",
@@ -64,7 +64,6 @@ SECTIONS = (
             f"fluid network, 8,000 particles{BACKWARD}, one CUDA graph": None,
             "voxel shell, lists given, bfloat16": "convolution on voxels",
             f"voxel shell, lists given{BACKWARD}, bfloat16": None,
-            
             f"voxel shell, with the search{BACKWARD}, float16": None,
             f"nearest cell, {MILLION}, float16": None,
             f"nearest cell, {MILLION}{BACKWARD}, float16": None,

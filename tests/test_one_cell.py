@@ -85,7 +85,9 @@ def test_one_cell_beside_long_rows(dtype, device, one_cell):
         (torch.float32, 1.7e38, 1e-6, 1e-6, 1e-3),
     ],
 )
-def test_one_cell_at_the_ends_of_the_range(dtype, features, filters, grad, weights, device, one_cell):
+def test_one_cell_at_the_ends_of_the_range(
+    dtype, features, filters, grad, weights, device, one_cell
+):
     arguments = problem(30, [20] * 40, (2, 1, 1, 24, 8), **ONE_CELL)
     for name, scale in (("features", features), ("filters", filters)):
         arguments[name] = scale * (1 + torch.rand_like(arguments[name]))
@@ -118,7 +120,9 @@ def test_one_cell_with_bad_input_behind_its_back(damage, device, one_cell):
     else:
         near.row_splits.data[:] = torch.arange(401) % 2 * 400
     filters = torch.randn(3, 3, 3, 8, 8, device=device, requires_grad=True)
-    out = torch_ops.continuous_conv(points.new_ones(400, 8), filters, points, points, 1, near, **ONE_CELL)
+    out = torch_ops.continuous_conv(
+        points.new_ones(400, 8), filters, points, points, 1, near, **ONE_CELL
+    )
     bad = [7] if damage == "index" else list(range(1, 400, 2))
     assert out.isnan().any(1).nonzero().flatten().tolist() == bad
     assert torch.autograd.grad(out, filters, torch.ones_like(out))[0].isnan().any()

@@ -8,7 +8,13 @@ from conversions import compiled, exported, scripted
 from references import assert_matches, splits_of
 from test_neighbors import at_many_scales, lattice, random_cloud
 
-from torch_ops import farthest_point_sample, kernel_choices, knn_interpolate, segment_reduce, voxel_downsample
+from torch_ops import (
+    farthest_point_sample,
+    kernel_choices,
+    knn_interpolate,
+    segment_reduce,
+    voxel_downsample,
+)
 
 
 def random_batch(rng):
@@ -217,5 +223,7 @@ def test_both_devices_make_the_same_voxels(size, shift, sizes):
     points = torch.rand(sum(sizes), 3) * torch.tensor([2, 1, 0]) - torch.tensor([1, -shift, 0])
     ours = voxel_downsample(points.cuda(), size, splits_of(sizes).cuda())
     centroids, splits, members = voxel_downsample(points, size, splits_of(sizes))
-    for value, right in zip((*ours[:2], *ours[2][:2]), (centroids, splits, *members[:2]), strict=True):
+    for value, right in zip(
+        (*ours[:2], *ours[2][:2]), (centroids, splits, *members[:2]), strict=True
+    ):
         assert_matches(value, right)

@@ -34,19 +34,25 @@ TORCH_OPS_HD inline Link fetch_link(const Geometry& g, int64_t k) {
   return {g.lists.index.load(k), g.weight_order != nullptr ? g.weight_order[k] : k};
 }
 
+// `by_edge` is g.positions_by_edge, which a kernel that is short of registers makes a constant.
 template <class T>
-TORCH_OPS_HD RawEdge<T> fetch_edge(const Geometry& g, const Link& link) {
+TORCH_OPS_HD RawEdge<T> fetch_edge(const Geometry& g, const Link& link, bool by_edge) {
   const auto [low, high] = link.column.at;
   const bool exists = high == 0 && low < static_cast<uint32_t>(g.lists.columns);
   RawEdge<T> raw{{}, 1, exists ? static_cast<int32_t>(low) : -1};
   if (raw.column >= 0 && g.weights != nullptr)
     raw.weight = static_cast<const T*>(g.weights)[link.weight_at];
   const T* position = static_cast<const T*>(g.column_positions);
-  position += 3 * (g.positions_by_edge ? link.weight_at : raw.column);
+  position += 3 * (by_edge ? link.weight_at : raw.column);
   for (int a = 0; a < 3; ++a) {
     if (raw.column >= 0) raw.position[a] = position[a];
   }
   return raw;
+}
+
+template <class T>
+TORCH_OPS_HD RawEdge<T> fetch_edge(const Geometry& g, const Link& link) {
+  return fetch_edge<T>(g, link, g.positions_by_edge);
 }
 
 template <class T>
@@ -78,12 +84,12 @@ TORCH_OPS_HD Edge<T> bad_edge() {
   return {{}, {}, poison<T>(), -1};
 }
 
-// `centre` is the position of the row.
+// `centre` is the position of the row. This one does not look for a bad index.
 template <class T>
 TORCH_OPS_HD Edge<T> edge_of(const Geometry& g, const Scale<T>& given, const Vector<T>& centre,
                              const RawEdge<T>& raw) {
   const Vector<T>& scale = given.by_axis;
-  bool positive = given.is_positive && raw.column >= 0;
+  bool positive = given.is_positive;
   const T sign = g.transposed ? -1 : 1;
   T d[3] = {raw.position[0] - centre.x, raw.position[1] - centre.y, raw.position[2] - centre.z};
   if (g.period != nullptr) {

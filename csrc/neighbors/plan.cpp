@@ -27,9 +27,9 @@ SearchPlan plan_search(const SearchShape& s, const Chip& chip, const Overrides& 
       static_cast<int64_t>(std::bit_floor<uint64_t>(std::clamp<int64_t>(most, 1, 32)));
   SearchPlan plan{has_groups, static_cast<int>(overrides.capped(group)),
                   has_groups ? 512 / s.coordinate_bytes : 0, 0, 0};
-  // 8 KB each, and so 1.2 GB at most.
+  // 8 KB each, and so 0.6 GB at most.
   if (s.lists_within)
-    plan.kept_groups = std::min<int64_t>(ceil_div(s.queries, plan.group), 1 << 17);
+    plan.kept_groups = std::min<int64_t>(ceil_div(s.queries, plan.group), 1 << 16);
   plan.spare_hits = static_cast<int>(ceil_div(plan.kept_groups, 16));
   return plan;
 }

@@ -26,7 +26,8 @@ __device__ __forceinline__ void map_to_cells(const Geometry& g, int64_t i, int64
     for (int n = 0; n < kTogether; ++n) links[n] = link_at(first + kTogether + n);
 #pragma unroll
     for (int n = 0; n < kTogether; ++n) {
-      const Edge<float> edge = g.extents_point_stride == 0 ? edge_of(g, common, centre, raw[n])
+      const Scale<float> scale{common.by_axis, common.is_positive && raw[n].column >= 0};
+      const Edge<float> edge = g.extents_point_stride == 0 ? edge_of(g, scale, centre, raw[n])
                                                            : edge_of(g, i, centre, raw[n]);
       const auto [t, weight] = sample_of(g, grid, edge);
       const auto cell = static_cast<int>((t.z * g.size[1] + t.y) * g.size[0] + t.x);

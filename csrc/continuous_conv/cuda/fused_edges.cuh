@@ -51,7 +51,7 @@ __device__ inline void prefetch_edge(const Geometry& g, int64_t k) {
 
 // The halves of the warp take its two rows. A point has `quads` of features. All loads of a kind
 // are issued before any is used.
-template <int kCount>
+template <int kCount, bool kByEdge>
 __device__ void map_steps(const Geometry& g, const Edges& own, const Vector<float>& centre,
                           uint32_t quads, int first, int steps, char* out) {
   const int slot = lane_id() % kStep;
@@ -65,7 +65,7 @@ __device__ void map_steps(const Geometry& g, const Edges& own, const Vector<floa
   for (int s = 0; s < kCount; ++s)
     links[s] = first + s < own.steps() ? fetch_link(g, edge(s)) : Link{};
 #pragma unroll
-  for (int s = 0; s < kCount; ++s) raw[s] = fetch_edge<float>(g, links[s]);
+  for (int s = 0; s < kCount; ++s) raw[s] = fetch_edge<float>(g, links[s], kByEdge);
 #pragma unroll
   for (int s = 0; s < kCount; ++s) {
     if (first + s >= steps) break;
@@ -89,7 +89,8 @@ __device__ void map_steps(const Geometry& g, const Edges& own, const Vector<floa
   }
 }
 
-__device__ inline void map_edges(const Geometry& g, const Edges& own, uint32_t quads, Steps& out) {
+template <bool kByEdge>
+__device__ void map_edges(const Geometry& g, const Edges& own, uint32_t quads, Steps& out) {
   constexpr int kTogether = 4;
   uint4* row = out[lane_id() / kStep];
   const int steps = max(own.steps(), __shfl_xor_sync(kAllLanes, own.steps(), kStep));
@@ -98,7 +99,8 @@ __device__ inline void map_edges(const Geometry& g, const Edges& own, uint32_t q
     row[at] = {};
   __syncwarp();
   for (int first = 0; first < steps; first += kTogether)
-    map_steps<kTogether>(g, own, centre, quads, first, steps, reinterpret_cast<char*>(row));
+    map_steps<kTogether, kByEdge>(g, own, centre, quads, first, steps,
+                                  reinterpret_cast<char*>(row));
   __syncwarp();
 }
 

@@ -244,7 +244,7 @@ __device__ void store_rows(const Params& p, Shared& shared, int first_output, in
 
 #endif
 
-template <bool kAllPlanes>
+template <bool kAllPlanes, bool kByEdge>
 __global__ void __launch_bounds__(kWarps* kWarp, 1)
     fused_kernel(const __grid_constant__ Params p, int first_tile) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -276,7 +276,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
       if (lane_id() % kStep == 0) shared.edges[slot] = own;
       const RowFetch ahead(p, shared.next_rows[slot]);
       const int32_t after_next = row_at(p, top + 2 * stride + slot);
-      map_edges(g, own, p.slices.channels / 4, shared.steps[warp]);
+      map_edges<kByEdge>(g, own, p.slices.channels / 4, shared.steps[warp]);
       if (done == 0) {
         ahead.finish(g, shared.whole[parity ^ 1][slot]);
         if (lane_id() % kStep == 0) shared.next_rows[slot] = after_next;
@@ -366,9 +366,12 @@ void fused_sweep(const CudaContext& context, const SweepParams& p,
                       .inverse_size_x = 1.0F / g.size[0]};
   const int64_t blocks =
       lesser<int64_t>(ceil_div(g.lists.rows, kRows), context.chip.multiprocessors);
+  const auto kernel =
+      slices.planes % kPlanes == 0
+          ? (g.positions_by_edge ? fused_kernel<true, true> : fused_kernel<true, false>)
+          : (g.positions_by_edge ? fused_kernel<false, true> : fused_kernel<false, false>);
   for (int first = 0; first < tiles; first += kWarpgroups)
-    launch(context, slices.planes % kPlanes == 0 ? fused_kernel<true> : fused_kernel<false>,
-           {blocks, kWarps * kWarp, sizeof(Shared)}, params, first);
+    launch(context, kernel, {blocks, kWarps * kWarp, sizeof(Shared)}, params, first);
 }
 
 }  // namespace torch_ops::continuous_conv
