@@ -54,7 +54,7 @@ class Replay:
     def _run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.graph is None:
             return self.step(*inputs, self.capacities)
-        torch._foreach_copy_(self.inputs, inputs)  # one launch for all
+        torch._foreach_copy_(self.inputs, list(inputs))  # one launch for all
         self.graph.replay()
         *results, counts = self.outputs
         copies = [torch.empty_like(tensor) for tensor in results]
