@@ -22,13 +22,13 @@ def taken(choices, key="kernel"):
 
 def skip_unless_built(kernel):
     """A probe on which the kernel is able, unless this build lacks it."""
-    with kernel_choices(["wgmma_small", "mma"]) as choices:
+    with kernel_choices(["wgmma_small", "one_cell"]) as choices:
         a = torch.ones(1, 16, dtype=torch.int8, device="cuda")
         torch_ops.quantized_inner_product(a, a)
-        assert_right(problem(), "cuda", torch.bfloat16, ["filters"])
-    needs = "wgmma_small" if kernel.startswith(("wgmma", "fused", "split")) else kernel
-    if needs in ("wgmma_small", "mma") and needs not in taken(choices):
-        pytest.skip(f"{kernel} needs a build for {'sm_80' if needs == 'mma' else 'Hopper'}")
+        assert_right(problem(interpolation="nearest_neighbor"), "cuda", wanted=["filters"])
+    needs = "wgmma_small" if kernel.startswith("wgmma") else kernel
+    if needs in ("wgmma_small", "one_cell") and needs not in taken(choices):
+        pytest.skip(f"{kernel} needs a build for {'sm_80' if needs == 'one_cell' else 'Hopper'}")
 
 
 ROWS = (0, 1, 7, 64, 65, 129, 300, 2) * 5
@@ -38,10 +38,8 @@ ROWS = (0, 1, 7, 64, 65, 129, 300, 2) * 5
 @pytest.mark.parametrize("chunk", [None, 7])
 @pytest.mark.parametrize("product", ["split", "library"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("kernel", ["table", "fused", "mma", "narrow", "sorted", "shared"])
+@pytest.mark.parametrize("kernel", ["table", "fused", "narrow", "shared"])
 def test_convolution_kernels(kernel, dtype, product, chunk):
-    dtype = torch.bfloat16 if kernel in ("fused", "mma") else dtype
-    skip_unless_built(kernel)
     arguments = problem(30, ROWS, (3, 4, 2, 4, 3), transposed=chunk is None)
     with kernel_choices([kernel, product, "ordered"], chunk) as choices:
         assert_right(arguments, "cuda", dtype, ["features"])
@@ -55,7 +53,7 @@ def test_convolution_kernels(kernel, dtype, product, chunk):
 @pytest.mark.parametrize("product", ["split", "library"])
 @pytest.mark.parametrize("chunk", [1, 16])
 def test_gradients_across_chunks(chunk, product, wanted, dtype, device):
-    with kernel_choices([product], chunk) as choices:
+    with kernel_choices([product, "shared"], chunk) as choices:
         assert_right(problem(40, ROWS, (3, 4, 2, 24, 10)), device, dtype, wanted)
     assert taken(choices[-1:], "chunks") == {str(-(-40 // chunk))}
 

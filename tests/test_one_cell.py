@@ -19,7 +19,7 @@ TYPES = [torch.float32, torch.float16, torch.bfloat16]
 @pytest.fixture
 def one_cell(device):
     if device == "cuda":
-        skip_unless_built("mma")
+        skip_unless_built("one_cell")
     with kernel_choices(["one_cell"], 50) as choices:
         yield
     assert taken(choices) == {"one_cell"}
@@ -59,7 +59,7 @@ def test_random_one_cell(seed, device, one_cell):
 @pytest.mark.parametrize("order", [[], ["ordered"]], ids=str)
 @pytest.mark.parametrize("cells", [(3, 3, 3), (2, 4, 4), (1, 1, 1)], ids=str)
 def test_one_cell_with_rows_sorted_by_their_cells(cells, order):
-    skip_unless_built("mma")
+    skip_unless_built("one_cell")
     rows = torch.cat([torch.randint(9, (2100,)), torch.tensor([500, 600])])
     with kernel_choices(["one_cell", "by_cells", *order]) as choices:
         assert_right(problem(2300, rows, (*cells, 8, 4), **ONE_CELL), "cuda", wanted=OPERANDS)

@@ -20,7 +20,7 @@ from torch_ops import CsrMatrix, kernel_choices, nn
 # For each kernel of the GPU, a filter that it takes.
 FILTERS = {
     "narrow": (1, 1, 1, 1, 1),
-    "sorted": (2, 3, 2, 20, 5),
+    "fused": (2, 3, 2, 20, 5),
     "table": (2, 2, 2, 16, 2),
     "shared": (1, 7, 9, 2, 5),
 }

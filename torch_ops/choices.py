@@ -8,7 +8,7 @@ from torch_ops._arguments import whole
 from torch_ops._library import library_path
 
 _KERNELS = (
-    *("table", "fused", "mma", "narrow", "sorted", "shared", "split", "library", "ordered"),
+    *("table", "fused", "full_blocks", "narrow", "shared", "split", "library", "ordered"),
     *("one_cell", "by_cells", "cpu", "groups", "warps", "block", "rounds"),
     *("slices", "panels", "rows", "columns", "tiles", "slabs", "thin"),
     *("wgmma_small", "wgmma_large", "wgmma_grouped"),

@@ -13,6 +13,7 @@ struct Vector {
   N x, y, z;
 
   TORCH_OPS_HD const N& operator[](int axis) const { return axis == 0 ? x : axis == 1 ? y : z; }
+  TORCH_OPS_HD Vector operator-(const Vector& v) const { return {x - v.x, y - v.y, z - v.z}; }
   TORCH_OPS_HD N squared_norm() const { return x * x + y * y + z * z; }
 };
 

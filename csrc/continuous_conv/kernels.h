@@ -88,8 +88,6 @@ struct PatchParams {
   PatchLayout layout;
   SweepKernel kernel;
   void* patches;  // [chunk, cells, width]
-
-  bool starts_early = false;  // allowed if the kernel before this one writes none of its inputs
 };
 
 // out[n] = in[chunk[n]], or zeros if that row has no edges: its values reach no result, so a NaN
@@ -146,6 +144,15 @@ struct SweepParams {
   const void* row_values;           // [rows, B]
   void* row_result;                 // [rows, B] or null
   FilterView<void*> filter_result;  // its data may be null
+  bool* redone;  // [rows] or null: the short rows that the fused kernels leave to add_long_rows
+};
+
+// The edges' gradients of all rows, without their patches' gradients in memory.
+struct FusedGradientParams {
+  SweepPlan plan;
+  EdgeGradientParams edges;
+  FilterView<const void*> filters;
+  PointRows<const void*> grad;  // [rows, B]
 };
 
 // The stages in the other order, for few outputs: each column's values have already met each cell.
@@ -209,8 +216,12 @@ void one_cell_sweep(const CudaContext&, const SweepParams&, PointRows<const void
 
 void refresh_order(const CudaContext&, const OrderParams&);
 
-// Hopper's kernels for both stages. They take patch_features in place of the columns' values.
-void fused_sweep(const CudaContext&, const SweepParams&, PointRows<const void*> features);
+namespace fused {
+void run_sweep(const CudaContext&, const SweepParams&);
+void run_edge_gradients(const CudaContext&, const FusedGradientParams&);
+}  // namespace fused
+
+// Both stages on Hopper. It takes patch_features in place of the columns' values.
 void split_sweep(const CudaContext&, const SweepParams&, PointRows<const void*> features);
 
 // Completes the results of any sweep on the GPU.

@@ -15,6 +15,46 @@ int64_t real_bytes(DType dtype) {
   return dtype == DType::Double ? 8 : 4;
 }
 
+bool has_few_edges(int64_t points, int64_t edges) {
+  return points >= 4096 && points > 4 * edges;
+}
+
+// A row's patch, or each of its parts, as the fused kernels pad it.
+int64_t fused_length(const SweepShape& s, int64_t group_channels) {
+  return ceil_div(s.cells(), kFusedTileCells) * kFusedTileCells *
+         ceil_div(s.channels, group_channels) * group_channels;
+}
+
+// They count points, rows and edges in 32 bits. Padding may not make a large filter much larger.
+bool can_fuse(const SweepShape& s) {
+  const int64_t padded = fused_length(s, 64) * ceil_div(s.outputs, 64) * 64;
+  const int64_t limit =
+      std::clamp<int64_t>(3 * s.cells() * s.channels * s.outputs, 1 << 25, 1 << 29);
+  return s.dtype != DType::Double && !s.has_motion && std::ranges::max(s.size) <= kFusedSide &&
+         s.columns > 0 && std::max(s.rows, s.columns) < 500'000'000 && s.edges < 2'000'000'000 &&
+         std::max(s.channels, s.outputs) <= 1 << 16 && fused_length(s, 64) <= 1 << 22 &&
+         padded <= limit;
+}
+
+// A row's slice takes 512 bytes of shared memory for each word, and its gradient up to 528 more.
+FusedPlan plan_fused(const SweepShape& s, const Chip& chip, bool is_for_edges) {
+  const int parts = s.dtype == DType::Float && !s.allows_tf32 ? 2 : 1;
+  const auto fits = [&](int rows, int words) {
+    return rows * std::max(512 * words + 528, 1088) <= chip.shared_bytes;
+  };
+  int words = is_for_edges ? parts : 1;
+  while (words < 4 && 16 * words / parts < s.channels && fits(32, 2 * words)) words *= 2;
+  return {parts, words, fits(64, words) ? 64 : 32, has_few_edges(s.columns, s.edges),
+          !is_for_edges && has_few_edges(s.rows, s.edges)};
+}
+
+// Fewer rows for each block, while that leaves none waiting for a multiprocessor.
+void spread_blocks(FusedPlan& plan, int64_t rows, const Chip& chip, const Overrides& overrides) {
+  while (plan.block_rows > 16 && !overrides.forces("full_blocks") &&
+         ceil_div(rows, plan.block_rows / 2) <= chip.multiprocessors)
+    plan.block_rows /= 2;
+}
+
 // Whether one_cell is faster than patches on a GPU. Each further edge in a cell costs it another
 // product. In float32 a product takes four times as long, and a block makes all of them in turn.
 bool gathering_pays(const SweepShape& s) {
@@ -39,40 +79,23 @@ Choice<SweepKernel> choose_kernel(const SweepShape& s, const Chip& chip,
   }
   const auto [x, y, z] = s.size;
   const bool is_plain = s.dtype != DType::Double && !s.has_motion;
-  const bool is_bfloat16 = is_plain && s.dtype == DType::BFloat16;
-  // The fused and the sorted kernel find a point's features by a 32-bit count of quads.
-  const bool has_offsets = s.columns > 0 && s.columns * (s.channels + 8) < int64_t{4} << 32;
-
   // All columns' tables have to fit in a chunk, or in a few words for each edge.
   const bool tables_fit = s.columns <= std::max(chunk_bytes(chip), 32 * s.edges) /
                                            (int64_t{4} * kTableOutputs * s.cells());
   const bool tables_are_small = s.channels >= int64_t{4} * kTableOutputs &&
                                 int64_t{4} * kTableOutputs * s.columns <= s.channels * s.rows;
-  // Each tile of rows reads the whole filter, which therefore has to stay in L2: 128 slices are 32
-  // MB.
-  const int64_t slices = ceil_div(z, kFusedSlicePlanes) *
-                         ceil_div(int64_t{x} * y, kFusedSliceCells) *
-                         ceil_div(s.channels, kFusedSliceChannels);
-  const bool fuses = chip.has_wgmma && !s.wants_filter && x + y + z <= kFusedSides && has_offsets &&
-                     s.edges < 2'000'000'000 && slices <= 128 &&
-                     slices * ceil_div(s.outputs, kFusedOutputs) <= 128;
-  const bool sorts = ((z == 1 && x <= kSortedLine) || std::max(x, y) <= kSortedSide) &&
-                     s.channels <= 1 << 24 && has_offsets;
-
   const bool gathers = is_plain && s.has_one_cell && chip.architecture >= 80 &&
                        s.cells() <= kOneCellCells && s.edges + s.rows < 2'000'000'000 &&
                        s.channels + s.outputs < 1 << 16;
-  // Four channels are faster in float32. float16 patches would overflow where the result need not.
+
   return choose<SweepKernel>(
       overrides,
       {{SweepKernel::OneCell, "one_cell", gathers, gathering_pays(s)},
        {SweepKernel::Table, "table",
         is_plain && !s.wants_filter && s.outputs <= kTableOutputs && tables_fit, tables_are_small},
-       {SweepKernel::Fused, "fused", is_bfloat16 && fuses, s.channels > 4},
-       {SweepKernel::BFloat16, "mma", is_bfloat16 && chip.architecture >= 80, s.channels > 4},
+       {SweepKernel::Fused, "fused", can_fuse(s)},
        {SweepKernel::Narrow, "narrow",
         is_plain && s.channels <= 8 && std::max({x, y, z}) <= kNarrowSide},
-       {SweepKernel::Sorted, "sorted", is_plain && sorts},
        {SweepKernel::Shared, "shared"}});
 }
 
@@ -82,7 +105,7 @@ PatchLayout layout_for(SweepKernel kernel, const SweepShape& s, const Chip& chip
   if (kernel == SweepKernel::OneCell && !chip.is_gpu()) return {real, s.channels};
   if (kernel == SweepKernel::OneCell) return {s.dtype, padded(s.dtype == DType::Float ? 4 : 8)};
   if (kernel == SweepKernel::Cpu) return {real, padded(s.channels <= 4 ? 4 : 8)};
-  if (kernel == SweepKernel::Fused || kernel == SweepKernel::BFloat16) return {s.dtype, padded(8)};
+
   return {real, padded(real == DType::Double ? 1 : 4)};
 }
 
@@ -102,7 +125,7 @@ int64_t split_rows(const Chip& chip, int64_t row_bytes) {
 }
 
 SweepPlan plan_rows(const SweepShape& s, const Chip& chip, const Overrides& overrides) {
-  // About a thousand warps run at once. 32,768 edges are 512 partial sums of the sorted kernel.
+  // About a thousand warps run at once.
   const int64_t share = s.edges / 1024;
   const int64_t longest = std::clamp<int64_t>(share, 1024, 32768);
   const int64_t patch_bytes = s.cells() * s.channels * real_bytes(s.dtype);
@@ -110,6 +133,7 @@ SweepPlan plan_rows(const SweepShape& s, const Chip& chip, const Overrides& over
   return {.patches = {},
           .product = {},
           .layout = {},
+          .fused = {},
           .rows = s.rows,
           .chunk_rows = s.rows,
           .is_ordered = chip.is_gpu() && ((s.rows >= 1 << 16 && s.edges >= 2 * s.rows) ||
@@ -127,13 +151,28 @@ SweepPlan plan_sweep(const SweepShape& s, const Chip& chip, const Overrides& ove
   plan.patches = choose_kernel(s, chip, overrides);
   const SweepKernel kernel = plan.patches.kernel;
   plan.layout = layout_for(kernel, s, chip);
-  if (kernel == SweepKernel::Table || kernel == SweepKernel::Fused) {
-    plan.product = {Product::Own, "own"};
+  plan.product = {Product::Own, "own"};
+  if (kernel == SweepKernel::Table) return plan;
+
+  if (kernel == SweepKernel::Fused) {
+    FusedPlan& fused = plan.fused = plan_fused(s, chip, false);
+    if (fused.lists_rows) plan.rows = s.edges + 1, plan.is_ordered = false;
+    // float32 keeps its digits over 256 steps of 16 edges.
+    if (fused.parts == 2) plan.longest_row = std::min<int64_t>(plan.longest_row, 4096);
+    plan.piece = std::min(plan.piece, plan.longest_row);
+    // The filter's gradient needs a chunk's patches and values, of whole waves of blocks.
+    const int64_t row_bytes =
+        2 * fused.parts * (fused_length(s, 16 * fused.words / fused.parts) + s.outputs);
+    const int64_t wave = int64_t{fused.block_rows} * chip.multiprocessors;
+    const int64_t most = std::max<int64_t>(64, (540 << 20) / row_bytes);
+    const int64_t rows =
+        s.wants_filter && plan.rows > most ? most - most % (most > wave ? wave : 64) : plan.rows;
+    plan.chunk_rows = overrides.capped(rows);
+    spread_blocks(fused, plan.chunk_rows, chip, overrides);
     return plan;
   }
 
   if (kernel == SweepKernel::OneCell) {
-    plan.product = {Product::Own, "own"};
     if (chip.is_gpu()) {
       // A row holds up all of its tile.
       plan.longest_row = plan.piece = kOneCellRow;
@@ -155,12 +194,12 @@ SweepPlan plan_sweep(const SweepShape& s, const Chip& chip, const Overrides& ove
       overrides, {{Product::Split, "split",
                    chip.has_wgmma && plan.layout.dtype == DType::Float && length <= 1 << 28},
                   {Product::Library, "library"}});
-  const int64_t element_bytes = plan.layout.dtype == DType::BFloat16 ? 2 : real_bytes(s.dtype);
+
   // A row takes its patch and its sums, and for the split product its values in two parts.
   const int64_t rows =
       plan.product.kernel == Product::Split
           ? split_rows(chip, 4 * (length + 3 * ceil_div(s.outputs, kSplitColumns) * kSplitColumns))
-          : library_rows(chip, length * element_bytes + s.outputs * real_bytes(s.dtype));
+          : library_rows(chip, (length + s.outputs) * real_bytes(s.dtype));
 
   plan.chunk_rows = overrides.capped(std::min(rows, s.rows));
   return plan;
@@ -168,7 +207,16 @@ SweepPlan plan_sweep(const SweepShape& s, const Chip& chip, const Overrides& ove
 
 SweepPlan plan_edge_gradients(const SweepShape& s, const Chip& chip, const Overrides& overrides) {
   SweepPlan plan = plan_rows(s, chip, overrides);
-  plan.patches.name = "edge_gradients";
+  plan.patches =
+      choose<SweepKernel>(overrides, {{SweepKernel::Fused, "fused", chip.is_gpu() && can_fuse(s)},
+                                      {SweepKernel::Shared, chip.is_gpu() ? "shared" : "cpu"}});
+  if (plan.patches.kernel == SweepKernel::Fused) {
+    plan.product = {Product::Own, "own"};
+    plan.fused = plan_fused(s, chip, true);
+    plan.piece = 1024;
+    spread_blocks(plan.fused, s.rows + ceil_div(s.edges, plan.piece), chip, overrides);
+    return plan;
+  }
   plan.product = {Product::Library, "library"};
   const int64_t row_bytes = (s.cells() * s.channels + s.outputs) * real_bytes(s.dtype);
   plan.chunk_rows = overrides.capped(std::min(library_rows(chip, row_bytes), s.rows));

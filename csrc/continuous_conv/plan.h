@@ -12,16 +12,12 @@ namespace torch_ops::continuous_conv {
 // What the kernels can take. Each asserts its own.
 constexpr int kTableOutputs = 4;
 constexpr int kNarrowSide = 4;
-constexpr int kSortedSide = 6;
-constexpr int kSortedLine = 8;
-constexpr int kFusedSides = 46;  // the sum of the filter's three sizes
-constexpr int kFusedSlicePlanes = 4, kFusedSliceCells = 16, kFusedSliceChannels = 32,
-              kFusedOutputs = 64;
+constexpr int kFusedSide = 30, kFusedTileCells = 16;
 constexpr int kSplitRows = 256, kSplitColumns = 64;
 constexpr int kOneCellRow = 512;    // edges, which are summed in float32
 constexpr int kOneCellCells = 128;  // on a GPU
 
-enum class SweepKernel { Cpu, OneCell, Table, Fused, BFloat16, Narrow, Sorted, Shared };
+enum class SweepKernel { Cpu, OneCell, Table, Fused, Narrow, Shared };
 enum class Product { Own, Split, Library };  // of the patches with the filter
 
 struct SweepShape {
@@ -34,6 +30,7 @@ struct SweepShape {
   bool has_weights;  // or a window
   // Each edge meets one cell. On the CPU the rows are also sound, and at most kOneCellRow long.
   bool has_one_cell = false;
+  bool allows_tf32 = false;
 
   int64_t cells() const { return int64_t{size[0]} * size[1] * size[2]; }
 };
@@ -43,10 +40,19 @@ struct PatchLayout {
   int64_t width;  // the channels, padded with zeros for vector stores
 };
 
+struct FusedPlan {
+  int parts;  // of float16, in each number
+  int words;  // in an eighth of a point's line: see cuda/fused/format.cuh
+  int block_rows;
+  bool copies_by_edge;  // the features, since most columns have no edge
+  bool lists_rows;      // since most have no edge. The plan's rows are then the places of that list
+};
+
 struct SweepPlan {
   Choice<SweepKernel> patches;
   Choice<Product> product;
   PatchLayout layout;
+  FusedPlan fused;
   int64_t rows;
   int64_t chunk_rows;
   bool is_ordered;   // whether the rows are visited along a curve in space
@@ -63,7 +69,7 @@ struct SweepPlan {
 
 SweepPlan plan_sweep(const SweepShape&, const Chip&, const Overrides&);
 
-// For the edges' gradients, whose patches come from a matrix product. It chooses no kernel.
+// For the edges' gradients: the fused kernels, or else patches from a matrix product.
 SweepPlan plan_edge_gradients(const SweepShape&, const Chip&, const Overrides&);
 
 }  // namespace torch_ops::continuous_conv

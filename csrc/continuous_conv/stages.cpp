@@ -2,6 +2,7 @@
 // chunk are all the scratch memory that grows with the channels.
 #include "continuous_conv/stages.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
@@ -138,7 +139,9 @@ SweepShape shape_of(const Geometry& g, const Tensor& filters, bool wants_filter)
           wants_filter,
           g.motion != nullptr,
           g.weights != nullptr || g.window != Window::None,
-          has_one_cell(g, filters.is_cpu())};
+          has_one_cell(g, filters.is_cpu()),
+          at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+              at::Float32Precision::TF32};
 }
 
 [[maybe_unused]] Tensor table_of(const auto& context, const SweepParams& p, const Sweep& s) {
@@ -175,7 +178,7 @@ void run_plan(const Context& context, const SweepParams& p, const Sweep& s) {
     } else if (p.plan.patches.kernel == SweepKernel::OneCell) {
       one_cell_sweep(context, p, features());
     } else if (p.plan.patches.kernel == SweepKernel::Fused) {
-      fused_sweep(context, p, features());
+      fused::run_sweep(context, p);
     } else if (p.plan.product.kernel == Product::Split) {
       split_sweep(context, p, features());
     } else {
@@ -194,6 +197,9 @@ void run_sweep(OwnedGeometry& geometry, Sweep s) {
   const SweepPlan plan = planned(
       [&](const Overrides& overrides) { return plan_sweep(shape, launcher.chip(), overrides); });
   const int32_t* order = geometry.follow(plan);
+  const Tensor redone = plan.patches.kernel == SweepKernel::Fused
+                            ? at::empty({shape.rows}, s.filters.options().dtype(at::kBool))
+                            : Tensor();
   const SweepParams params{plan,
                            geometry.view,
                            order,
@@ -202,7 +208,8 @@ void run_sweep(OwnedGeometry& geometry, Sweep s) {
                            view_of<const void*>(s.filters),
                            s.row_values.defined() ? s.row_values.const_data_ptr() : nullptr,
                            s.row_result.defined() ? s.row_result.data_ptr() : nullptr,
-                           view_of<void*>(s.filter_result)};
+                           view_of<void*>(s.filter_result),
+                           redone.defined() ? redone.data_ptr<bool>() : nullptr};
   Launcher{s.filters.device()}([&](const auto& context) { run_plan(context, params, s); });
   launcher([&]<class Context>(const Context& context) {
     if constexpr (kOnGpu<Context>) add_long_rows(context, params);
@@ -266,23 +273,30 @@ void run_edge_gradients(const Convolution& c, FilterOptions options,
   OwnedGeometry geometry(c, options, type);
   const Tensor features = c.features.contiguous();
   const Tensor grad = c.grad.value_or(Tensor()).contiguous();
-  const Tensor matrix = c.filters.to(type).flatten(0, 3).t();
+  const Tensor filters = c.filters.flatten(0, 2);
   const auto data = [&](EdgeGradient which) {
     return results[which].defined() ? results[which].data_ptr() : nullptr;
   };
   const SweepPlan plan = planned([&](const Overrides& overrides) {
-    return plan_edge_gradients(shape_of(geometry.view, c.filters.flatten(0, 2), false),
-                               launcher.chip(), overrides);
+    return plan_edge_gradients(shape_of(geometry.view, filters, false), launcher.chip(), overrides);
   });
   const int32_t* order = geometry.follow(plan);
-  launcher([&](const auto& context) {
+  EdgeGradientParams p{geometry.view,   {order, 0, plan.rows}, rows_of(features),
+                       nullptr,         data(kByPosition),     data(kByExtents),
+                       data(kByOffset), data(kByWeights)};
+  launcher([&]<class Context>(const Context& context) {
+    if constexpr (kOnGpu<Context>) {
+      if (plan.patches.kernel == SweepKernel::Fused)
+        return fused::run_edge_gradients(context,
+                                         {plan, p, view_of<const void*>(filters), rows_of(grad)});
+    }
+    const Tensor matrix = filters.to(type).flatten(0, 1).t();
     Tensor buffer;
     for_each_chunk(plan, order, [&](const Chunk& chunk) {
       Tensor patches = chunk_rows(buffer, chunk, matrix.size(1), matrix.options());
       at::mm_out(patches, load_chunk(context, geometry.view, chunk, grad, type), matrix);
-      edge_gradients(context,
-                     {geometry.view, chunk, rows_of(features), patches.const_data_ptr(),
-                      data(kByPosition), data(kByExtents), data(kByOffset), data(kByWeights)});
+      p.chunk = chunk, p.patch_gradients = patches.const_data_ptr();
+      edge_gradients(context, p);
     });
   });
 }

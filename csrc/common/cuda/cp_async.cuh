@@ -29,19 +29,6 @@ __device__ inline void copy_async_cached(void* to, const void* from, bool wanted
 #endif
 }
 
-// The same to a shared_address, or nothing.
-__device__ inline void copy_async_if(bool wanted, uint32_t to, const void* from) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }"
-      :
-      : "r"(to), "l"(__cvta_generic_to_global(from)), "r"(int{wanted})
-      : "memory");
-#else
-  if (wanted) copy_async(__cvta_shared_to_generic(to), from);
-#endif
-}
-
 __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }

@@ -1,4 +1,5 @@
-// A warp's products on tensor cores (mma.sync): floats from sm_80 on, integers from sm_75 on.
+// A warp's products on tensor cores (mma.sync): float16 and integers from sm_75 on, other
+// floats from sm_80 on.
 #pragma once
 
 #include "common/cuda/launch.cuh"
@@ -18,6 +19,22 @@ __device__ inline Fragment load_transposed(const void* line) {
   return out;
 }
 
+// The same as they lie, from a shared_address.
+__device__ inline Fragment load_blocks(uint32_t line) {
+  Fragment out;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(out.at[0]), "=r"(out.at[1]), "=r"(out.at[2]), "=r"(out.at[3])
+               : "r"(line)
+               : "memory");
+  return out;
+}
+
+// An 8 x 8 block of which lane 4 group + member holds word `member` of line `group`.
+__device__ inline uint32_t transposed(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 #if __CUDA_ARCH__ >= 800
 #define TORCH_OPS_FLOAT_MMA(shape, type)                           \
   asm("mma.sync.aligned." shape ".row.col.f32." type "." type      \
@@ -34,8 +51,18 @@ __device__ inline Fragment load_transposed(const void* line) {
 template <class T = BFloat16>
 __device__ void mma(float (&sum)[4], const Fragment& a, const uint32_t* b) {
   if constexpr (std::is_same_v<T, BFloat16>) TORCH_OPS_FLOAT_MMA("m16n8k16", "bf16");
-  if constexpr (std::is_same_v<T, Half>) TORCH_OPS_FLOAT_MMA("m16n8k16", "f16");
   if constexpr (std::is_same_v<T, float>) TORCH_OPS_FLOAT_MMA("m16n8k8", "tf32");
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<T, Half>) TORCH_OPS_FLOAT_MMA("m16n8k16", "f16");
+#else
+#pragma unroll
+  for (int half = 0; half < 2 && std::is_same_v<T, Half>; ++half) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a.at[2 * half]), "r"(a.at[2 * half + 1]), "r"(b[half]));
+  }
+#endif
 }
 
 #undef TORCH_OPS_FLOAT_MMA

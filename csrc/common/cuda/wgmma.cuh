@@ -77,7 +77,7 @@ __device__ void wgmma_wait_all(T (&sums)[kCount]) {
   "{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0; wgmma.mma_async.sync.aligned." instruction \
   "; }"
 
-// TF32 or bfloat16, 8 words deep, with the rows from registers as mma.sync takes them.
+// TF32 or 16-bit floats, 8 words deep, with the rows from registers as mma.sync takes them.
 template <class T>
 __device__ void wgmma(float (&sums)[32], const Fragment& a, uint64_t b, bool adds) {
 #define FLOAT_WGMMA(types, layout)                                                 \
@@ -87,15 +87,8 @@ __device__ void wgmma(float (&sums)[32], const Fragment& a, uint64_t b, bool add
                : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b), "r"(int{adds}))
   if constexpr (std::is_same_v<T, float>) FLOAT_WGMMA("k8.f32.tf32.tf32", "");
   if constexpr (std::is_same_v<T, BFloat16>) FLOAT_WGMMA("k16.f32.bf16.bf16", ", 0");
+  if constexpr (std::is_same_v<T, Half>) FLOAT_WGMMA("k16.f32.f16.f16", ", 0");
 #undef FLOAT_WGMMA
-}
-
-// bfloat16, 16 deep, with the rows from registers. It always adds.
-__device__ inline void wgmma(float (&sums)[16], const Fragment& a, uint64_t b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {" FIRST_16
-               "}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;"
-               : SUMS_16("+f", 0)
-               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b));
 }
 
 #define INTEGER_WGMMA(kind, types)                                                          \

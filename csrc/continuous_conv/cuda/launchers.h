@@ -7,8 +7,6 @@
 namespace torch_ops::continuous_conv {
 
 void build_narrow_patches(const CudaContext&, const PatchParams&);
-void build_sorted_patches(const CudaContext&, const PatchParams&);
-void build_bfloat16_patches(const CudaContext&, const PatchParams&);
 
 // `count` rows, or a copy of them in the layout's type and width.
 PointRows<const void*> padded_rows(const CudaContext&, int64_t count, PointRows<const void*>,

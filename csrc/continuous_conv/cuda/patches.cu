@@ -17,9 +17,8 @@ __global__ void __launch_bounds__(PatchTiles::kThreads, sizeof(A) == 4 ? 6 : 4)
 }  // namespace
 
 void build_patches(const CudaContext& context, const PatchParams& p) {
-  if (p.kernel == SweepKernel::BFloat16) return build_bfloat16_patches(context, p);
   if (p.kernel == SweepKernel::Narrow) return build_narrow_patches(context, p);
-  if (p.kernel == SweepKernel::Sorted) return build_sorted_patches(context, p);
+
   const PatchTiles tiles(p.geometry, p.layout.width);
   dispatch<float, double>(p.features.dtype, [&]<class T>(T) {
     launch(context, shared_patches_kernel<T>, {p.chunk.size * tiles.count, PatchTiles::kThreads}, p,

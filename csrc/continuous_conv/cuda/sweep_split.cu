@@ -121,8 +121,8 @@ void split_sweep(const CudaContext& context, const SweepParams& p,
     const split::Parts* filters = nullptr;
     for (int64_t first = 0; first < rows; first += size) {
       const Chunk chunk{p.order, first, lesser(size, rows - first)};
-      build_patches(context, {p.geometry, chunk, features, p.plan.layout, p.plan.patches.kernel,
-                              patches, first > 0});
+      build_patches(context,
+                    {p.geometry, chunk, features, p.plan.layout, p.plan.patches.kernel, patches});
       if (p.row_result != nullptr) {
         if (first == 0) filters = sweep.split_filters();
         sweep.store_row_results(chunk, filters, sums);
