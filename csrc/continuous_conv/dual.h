@@ -59,6 +59,7 @@ using ValueOf = decltype(value_of(N{}));
 
 template <class N>
 TORCH_OPS_HD N magnitude(const N& x) {
+  if constexpr (std::is_floating_point_v<N>) return std::fabs(x);
   return value_of(x) < 0 ? -x : x;
 }
 
@@ -88,10 +89,25 @@ TORCH_OPS_HD N quick_root(const N& x) {
 template <class N>
 TORCH_OPS_HD N quick_quotient(const N& a, const N& b) {
 #ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<N, float>) return __fdividef(a, b);
+  if constexpr (std::is_same_v<N, float>) {
+    float r;
+    asm("div.approx.ftz.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b));
+    return r;
+  }
 #endif
   return a / b;
 }
+
+#ifdef __CUDA_ARCH__
+__device__ inline Dual<float> quick_root(const Dual<float>& x) {
+  const float r = quick_root(x.value);
+  return chain(x, r, r > 0 ? quick_quotient(0.5F, r) : 0);
+}
+__device__ inline Dual<float> quick_quotient(const Dual<float>& x, const Dual<float>& y) {
+  const float ratio = quick_quotient(x.value, y.value), inverse = quick_quotient(1.0F, y.value);
+  return chain(x, y, ratio, inverse, -ratio * inverse);
+}
+#endif
 
 constexpr double kPi = 3.141592653589793;
 
@@ -124,7 +140,7 @@ TORCH_OPS_HD inline float unit_atan(float x) {
 }
 template <class T>
 TORCH_OPS_HD Dual<T> unit_atan(const Dual<T>& x) {
-  return chain(x, unit_atan(x.value), T(4 / kPi) / (1 + x.value * x.value));
+  return chain(x, unit_atan(x.value), quick_quotient(T(4 / kPi), 1 + x.value * x.value));
 }
 
 }  // namespace torch_ops::continuous_conv

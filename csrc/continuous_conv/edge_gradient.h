@@ -26,13 +26,13 @@ TORCH_OPS_HD Interpolated<A> interpolate(const Corners<A>& corners, const Produc
   return {value, slope};
 }
 
-// For edge k of row i, where sum_at(edge, t) gives its Interpolated. Of the threads that share an
+// For edge k, where sum_at(edge, t) gives its Interpolated. Of the threads that share an
 // edge, only the one with `writes` set stores.
 template <class A, class SumAt>
-TORCH_OPS_HD void store_edge_gradient(const EdgeGradientParams& p, int64_t i, int64_t k,
+TORCH_OPS_HD void store_edge_gradient(const EdgeGradientParams& p, int64_t k, const Edge<A>& edge,
                                       const SumAt& sum_at, bool writes) {
   const Geometry& g = p.geometry;
-  const Edge<A> edge = read_edge<A>(g, i, k);
+
   if (edge.column < 0) return;
 
   const Vector<Dual<A>> q = variables(edge.q);
@@ -76,7 +76,7 @@ TORCH_OPS_HD void edge_gradient(const EdgeGradientParams& p, int64_t n, int64_t 
         Corners<A>(p.geometry, t), [&](int cell) { return dot(patch + cell * channels, feature); });
     return Interpolated<A>{total(value), {total(slope.x), total(slope.y), total(slope.z)}};
   };
-  store_edge_gradient<A>(p, p.chunk[n], k, sum_at, writes);
+  store_edge_gradient(p, k, read_edge<A>(p.geometry, p.chunk[n], k), sum_at, writes);
 }
 
 }  // namespace torch_ops::continuous_conv

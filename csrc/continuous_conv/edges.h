@@ -34,25 +34,19 @@ TORCH_OPS_HD inline Link fetch_link(const Geometry& g, int64_t k) {
   return {g.lists.index.load(k), g.weight_order != nullptr ? g.weight_order[k] : k};
 }
 
-// `by_edge` is g.positions_by_edge, which a kernel that is short of registers makes a constant.
 template <class T>
-TORCH_OPS_HD RawEdge<T> fetch_edge(const Geometry& g, const Link& link, bool by_edge) {
+TORCH_OPS_HD RawEdge<T> fetch_edge(const Geometry& g, const Link& link, bool with_position = true) {
   const auto [low, high] = link.column.at;
   const bool exists = high == 0 && low < static_cast<uint32_t>(g.lists.columns);
   RawEdge<T> raw{{}, 1, exists ? static_cast<int32_t>(low) : -1};
   if (raw.column >= 0 && g.weights != nullptr)
     raw.weight = static_cast<const T*>(g.weights)[link.weight_at];
   const T* position = static_cast<const T*>(g.column_positions);
-  position += 3 * (by_edge ? link.weight_at : raw.column);
+  position += 3 * (g.positions_by_edge ? link.weight_at : raw.column);
   for (int a = 0; a < 3; ++a) {
-    if (raw.column >= 0) raw.position[a] = position[a];
+    if (raw.column >= 0 && with_position) raw.position[a] = position[a];
   }
   return raw;
-}
-
-template <class T>
-TORCH_OPS_HD RawEdge<T> fetch_edge(const Geometry& g, const Link& link) {
-  return fetch_edge<T>(g, link, g.positions_by_edge);
 }
 
 template <class T>
@@ -219,15 +213,6 @@ __device__ inline float hat(float distance) {
   return __saturatef(1 - fabsf(distance));
 }
 
-// Like Taps, but the cells are always `first` and the next, which an axis of one cell lacks.
-struct Span {
-  int first;
-  float weight[2];
-
-  __device__ Span(float t, int size)
-      : first(max(min(static_cast<int>(t), size - 2), 0)),
-        weight{hat(t - first), hat(t - first - 1)} {}
-};
 #endif
 
 // The eight cells around a sample. Bits 0, 1 and 2 of a corner's number are its side in x, y and z.

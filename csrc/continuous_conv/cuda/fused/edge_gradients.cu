@@ -178,22 +178,23 @@ __device__ void make_slices(const Params& p, const FilterBatch* batches, const c
 struct Tap {
   float fraction, below;
 
+  Tap() = default;
   __device__ Tap(float t, float centre) {
     constexpr float kWhole = 0x1.8p23F;  // from which on floats are integers
     const float lower = __fadd_rd(t, kWhole) - kWhole;
     fraction = t - lower, below = lower - centre;
+    asm volatile("" : "+f"(fraction), "+f"(below));  // before the next record is loaded
   }
 
   // 1 if the cell this far on is the lower one, or else 0.
-  __device__ float is_lower(int ahead) const { return hat(below - ahead); }
+  __device__ float is_lower(int ahead) const { return below == ahead ? 1 : 0; }
   __device__ float slope() const { return is_lower(-1) - is_lower(0); }
   __device__ float weight() const { return is_lower(0) + fraction * slope(); }
 };
 
 // What four cells along x add to an edge's value, and to its slopes along x, y and z.
-__device__ Quad interpolate_line(const Vector<float>& t, const Vector<float>& centre,
-                                 const float (&products)[kLine]) {
-  const Tap x(t.x, centre.x), y(t.y, centre.y), z(t.z, centre.z);
+__device__ Quad interpolate_line(const Tap (&taps)[3], const float (&products)[kLine]) {
+  const auto& [x, y, z] = taps;
   float lower = x.is_lower(0) * products[0], upper = x.is_lower(-1) * products[0];
 #pragma unroll
   for (int c = 1; c < kLine; ++c)
@@ -212,13 +213,15 @@ __device__ void add_pair(float* to, float first, float second) {
 #endif
 }
 
-__device__ uint2 fetch_vectors(const MappedEdges& m, const Step& step) {
-  const int group = lane_id() / 4;
-  const uint32_t* first = m.vectors + (step.at + group);
-  uint2 vectors{};
-  load_if(step.has(group), first, vectors.x);
-  load_if(step.has(group + 8), first + 8, vectors.y);
-  return vectors;
+// Edges `group` and `group + 8` of a step. Two adjacent ones are read together, so they come from
+// quarters that are apart.
+__device__ uint2 edges_of(const MappedEdges& m, const Step& step) {
+  const int group = lane_id() / 4, quarter = group % 2 * 2 + group / 2 % 2;
+  return {step.edge(m, quarter, group / 4), step.edge(m, quarter, group / 4 + 2)};
+}
+
+__device__ uint2 vectors_of(const MappedEdges& m, uint2 edges) {
+  return {load_read_only(m.vectors + edges.x), load_read_only(m.vectors + edges.y)};
 }
 
 // With lane = 4 group + member, a lane has edges `group` and `group + 8` of a step. It supplies
@@ -231,28 +234,29 @@ __device__ void add_edges(const Params& p, const typename F::Words* lines, int t
                           const char* slices) {
   using Layout = SliceLayout<F>;
   const MappedEdges& m = p.edges;
-  const int group = lane_id() / 4, member = lane_id() % 4, rows = p.block_rows / kWarps;
-
+  const int member = lane_id() % 4, rows = p.block_rows / kWarps;
   typename F::Words features[2][2];
-  Record<F::kParts> coming[2] = {};
-  const auto gather = [&](const Step& step) {
-    const auto* records = reinterpret_cast<const Record<F::kParts>*>(m.records) + (step.at + group);
+  Record<F::kParts> coming[2];
+  Step later = Step::first(ranges(0), 0);
+  uint2 edges = edges_of(m, later);
+  int row_now = 0, row_next = 0;
+  bool has_coming = false;
+  const auto advance = [&] {
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
-      const bool exists = step.has(group + 8 * e);
       const uint32_t first = e == 0 ? vectors.x : vectors.y;
       for (int half = 0; half < 2; ++half)
-        load_if(exists, lines + (first ^ (member + 4 * half)), features[e][half]);
-      load_if(exists, records + 8 * e, coming[e]);
+        features[e][half] = load_read_only(lines + (first ^ (member + 4 * half)));
+      coming[e] = load_read_only(m.record<F::kParts>(e == 0 ? edges.x : edges.y));
     }
+    has_coming = (member % 2 == 0 ? edges.x : edges.y) != m.none;
+    edges = edges_of(m, later);
+    vectors = vectors_of(m, edges);
+    row_now = row_next, row_next = later.row;
+    later = later.next(ranges);
   };
-  Step now = ranges.first();
-
-  memset(features, 0, sizeof(features));
-  gather(now);
-  Step next = ranges.after(now);
-  vectors = fetch_vectors(m, next);
-  Step later = ranges.after(next);
+  later = later.next(ranges);
+  advance();
   const Vector<int> place = m.tiling.place_of(tile * kTileCells + kLine * member);
   const float origin = m.origin<F::kParts>();
   const Vector<float> centre{origin + place.x, origin + place.y, origin + place.z};
@@ -281,19 +285,18 @@ __device__ void add_edges(const Params& p, const typename F::Words* lines, int t
         }
         add_product(products[block], a, b);
       }
-      const Record<F::kParts> records[2] = {coming[0], coming[1]};
-      const int own = member % 2;
-      const bool has_edge = now.has(group + 8 * own);
-      gather(next);
-      vectors = fetch_vectors(m, later);
-      now = next, next = later, later = ranges.after(later);
+      const Vector<float> at[2] = {m.coordinates(coming[0]), m.coordinates(coming[1])};
+      Tap taps[2][3];
+      for (int n = 0; n < 6; ++n) taps[n / 3][n % 3] = {at[n / 3][n % 3], centre[n % 3]};
+      int to = !has_coming ? -1 : member % 2 == 0 ? m.number(coming[0]) : m.number(coming[1]);
+      asm volatile("" : "+r"(to));
+      advance();
 
       Quad terms[2];
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
-        terms[e] = interpolate_line(m.coordinates(records[e]), centre,
-                                    {products[0][2 * e], products[0][2 * e + 1], products[1][2 * e],
-                                     products[1][2 * e + 1]});
+        terms[e] = interpolate_line(taps[e], {products[0][2 * e], products[0][2 * e + 1],
+                                              products[1][2 * e], products[1][2 * e + 1]});
       }
       // Each of an edge's four lanes hands on half of what it has, twice.
       const auto exchange = [&](float first, float second, int bit) {
@@ -305,9 +308,8 @@ __device__ void add_edges(const Params& p, const typename F::Words* lines, int t
       for (int n = 0; n < 4; ++n) total.at[n] = exchange(terms[0].at[n], terms[1].at[n], 1);
       const float first = exchange(total.at[0], total.at[2], 2);
       const float second = exchange(total.at[1], total.at[3], 2);
-      const uint32_t number = own == 0 ? m.number(records[0]) : m.number(records[1]);
-      if (has_edge) add_pair(sums[number].at + (member & 2), first, second);
-    } while (now.row == row);
+      if (to >= 0) add_pair(sums[to].at + (member & 2), first, second);
+    } while (row_now == row);
   }
 }
 
@@ -328,7 +330,11 @@ __global__ void __launch_bounds__(kThreads, 1) edge_sums_kernel(const __grid_con
     const Item item = slot < p.block_rows && top + slot < m.count ? m.items[top + slot] : Item{-1};
     Quad* sums = p.sums + start_of(top, slot);
     const uint32_t own_start = start_of(top, warp + kWarps * lane_id());
-    Ranges ranges(m, top, p.block_rows, m.count, 0);
+    const int own = top + warp + kWarps * lane_id();
+    const auto ranges_of = [&](int tile) {
+      return Ranges(m, kWarps * lane_id() < p.block_rows && own < m.count, own, tile);
+    };
+    Ranges ranges = ranges_of(0);
 #pragma unroll 1
     for (int e = threadIdx.x % 8; __any_sync(kAllLanes, e < item.size); e += 8) {
       if (e < item.size) sums[e] = {};
@@ -343,9 +349,8 @@ __global__ void __launch_bounds__(kThreads, 1) edge_sums_kernel(const __grid_con
       for (int group = 0; group < p.features.groups; ++group) {
         for (int tile = 0; tile < m.tiling.tiles; ++tile) {
           ranges.prefetch_edges<F::kParts>(m);
-          const uint2 vectors = fetch_vectors(m, ranges.first());
-          const Ranges next(m, top, p.block_rows, m.count,
-                            tile + 1 < m.tiling.tiles ? tile + 1 : 0);
+          const uint2 vectors = vectors_of(m, edges_of(m, Step::first(ranges(0), 0)));
+          const Ranges next = ranges_of(tile + 1 < m.tiling.tiles ? tile + 1 : 0);
           make_slices<F>(p, batches, panels, count, warp / 4, slices);
           batches += kWarpgroups * Layout::kProducts * count;
           add_edges<F>(p, p.features.group<F>(group), tile, ranges, vectors, own_start,
@@ -382,47 +387,64 @@ __device__ __noinline__ void redo_exactly(const Params& p, Item item) {
         return exact_product<T>(p, item.row, edge.column, cell);
       });
     };
-    store_edge_gradient<float>(p.given, item.row, k, exactly, lane_id() == 0);
+    store_edge_gradient(p.given, k, read_edge<float>(p.given.geometry, item.row, k), exactly,
+                        lane_id() == 0);
   }
 }
 
 // Eight lanes take an item. As in sweep.cu, one whose sums all come near what float16 could not
 // hold is done again.
-template <class T, class F>
-__global__ void __launch_bounds__(128, 6) chain_rule_kernel(const __grid_constant__ Params p) {
+template <class F, bool kUsual>
+__global__ void __launch_bounds__(128, 8) chain_rule_kernel(const __grid_constant__ Params p) {
   constexpr int kLanes = 8;
   constexpr int kTrustedExponent = F::kParts == 1 ? -1 : 9;
   const MappedEdges& m = p.edges;
   const int64_t n = global_thread_id() / kLanes;
   const Item item = n < m.count ? m.items[n] : Item{-1};
-  int largest_point = kNothing, largest_sum = kNothing, shift = kNothing;
+  EdgeGradientParams given = p.given;
+  ScaledPoints points = p.features;
+  Geometry& g = given.geometry;
+  g.weight_order = nullptr;
+  if constexpr (kUsual) assume_usual(g, points);
+  float largest_factor = 0, row_factor = 0;
+  int largest_sum = kNothing;
   if (item.size > 0) {
     const Quad* sums = p.sums + *m.starts_of(n);
-    shift = p.grads.point_exponents[item.row] + p.sums_exponent<F>();
-    for (int e = threadIdx.x % kLanes; e < item.size; e += kLanes) {
-      const Quad own = sums[e];
-      const auto unscaled = [&](const Edge<float>& edge, const Vector<float>& /*t*/) {
-        const int point =
-            p.features.point_exponents[p.features.is_by_edge ? item.begin + e : edge.column];
-        const float size =
-            fabsf(own.at[0]) + fabsf(own.at[1]) + fabsf(own.at[2]) + fabsf(own.at[3]);
-        largest_point = max(largest_point, point);
-        largest_sum =
-            max(largest_sum, point + (isfinite(size) ? exponent_of(size) : kTrustedExponent));
+    const Vector<float> centre = row_position<float>(g, item.row);
+    row_factor = p.grads.anchors[item.row].factor;
+    const int shift = exponent_of(row_factor) + p.sums_exponent<F>();
+    if (!is_something(shift)) row_factor = 0;
+    const auto link_of = [&](int e) { return fetch_link(g, item.begin + min(e, item.size - 1)); };
+    int e = threadIdx.x % kLanes;
+    for (Link link = link_of(e); e < item.size; e += kLanes) {
+      const AnchoredEdge edge = points.fetch(g, link, item.begin + e);
+      const Quad own = load_read_only(sums + e);
+      link = link_of(e + kLanes);
+      const int point = edge.factor > 0 ? ilog2(edge.factor) : kNothing;
+      const float size = fabsf(own.at[0]) + fabsf(own.at[1]) + fabsf(own.at[2]) + fabsf(own.at[3]);
+      largest_factor = fmaxf(largest_factor, edge.factor);
+      largest_sum = max(largest_sum, point + ilog2(size));
+      const auto unscaled = [&](const Edge<float>& /*edge*/, const Vector<float>& /*t*/) {
         const auto at = [&](int c) { return scaled(own.at[c], point + shift); };
         return Interpolated<float>{at(0), {at(1), at(2), at(3)}};
       };
-      store_edge_gradient<float>(p.given, item.row, item.begin + e, unscaled, true);
+      store_edge_gradient(given, item.begin + e, edge_of(g, item.row, centre, edge.raw), unscaled,
+                          true);
     }
   }
-  largest_point = reduce_lanes(largest_point, cg::greater<int>(), kLanes);
+  largest_factor = reduce_lanes(largest_factor, cg::greater<float>(), kLanes);
   largest_sum = reduce_lanes(largest_sum, cg::greater<int>(), kLanes);
-  unsigned doubtful =
-      __ballot_sync(kAllLanes, threadIdx.x % kLanes == 0 && is_something(largest_point + shift) &&
-                                   largest_sum < largest_point + kTrustedExponent);
+  const bool is_doubtful = fmaxf(largest_factor, row_factor) >= Anchor::kTooLarge ||
+                           largest_sum < ilog2(largest_factor) + kTrustedExponent;
+  unsigned doubtful = __ballot_sync(
+      kAllLanes, threadIdx.x % kLanes == 0 && largest_factor > 0 && row_factor > 0 && is_doubtful);
   __syncwarp();
-  while (doubtful != 0)
-    redo_exactly<T>(p, m.items[n - lane_id() / kLanes + take_last(doubtful) / kLanes]);
+  while (doubtful != 0) {
+    const Item other = m.items[n - lane_id() / kLanes + take_last(doubtful) / kLanes];
+    if (p.grads.source.dtype == DType::Float) redo_exactly<float>(p, other);
+    if (F::kParts == 1 && p.grads.source.dtype == DType::Half) redo_exactly<Half>(p, other);
+    if (F::kParts == 1 && p.grads.source.dtype == DType::BFloat16) redo_exactly<BFloat16>(p, other);
+  }
 }
 
 template <class T, class F>
@@ -434,8 +456,7 @@ void edge_gradients(const CudaContext& context, const FusedGradientParams& given
   const int64_t channels = given.edges.features.channels, outputs = given.grad.channels;
   Params p{given.edges,
            given.filters,
-           {given.edges.features, g.lists.columns, F::kGroupChannels,
-            plan.fused.copies_by_edge ? &g.lists : nullptr},
+           {given.edges.features, g, F::kGroupChannels, plan.fused.copies_by_edge},
            {given.grad, g.lists.rows, Grads::kGroupChannels},
            {g, kLine, g.lists.rows + ceil_div(g.lists.entries, plan.piece)}};
   p.block_rows = plan.fused.block_rows;
@@ -447,7 +468,7 @@ void edge_gradients(const CudaContext& context, const FusedGradientParams& given
   allocate_together(context, [&](const auto& place) {
     p.features.lay_out(place, F::kWords);
     p.grads.lay_out(place, Grads::kWords);
-    p.edges.lay_out(place, g.lists.entries, F::kParts);
+    p.edges.lay_out(place, F::kParts);
     place(p.batches, batches);
     place(p.filter_exponent, 1);
     place(p.sums, g.lists.entries);
@@ -463,10 +484,8 @@ void edge_gradients(const CudaContext& context, const FusedGradientParams& given
                   ScalePoints<T, F>{p.features}, ScalePoints<T, Grads>{p.grads});
   const int64_t pairs = batches * kSide * kBatchDepth<F::kParts> / 2;
   launch(context, scale_filter_kernel<T, F>, {ceil_div(pairs, 256), 256}, p, pairs);
-  Geometry bare = g;
-  bare.weights = nullptr, bare.window = Window::None;
-  map_edges(context, {bare, given.edges.chunk.order, F::kParts, F::kWords, p.features, p.edges,
-                      placed, nullptr, false, static_cast<int>(plan.piece)});
+  map_edges(context, {g, given.edges.chunk.order, F::kParts, F::kWords, p.features, p.edges, placed,
+                      nullptr, false, static_cast<int>(plan.piece)});
 
   const size_t shared_bytes = min(p.grads.groups, kPassPanels) *
                                   panel_rows(context.chip.has_wgmma, p.block_rows) * kLineBytes +
@@ -474,7 +493,8 @@ void edge_gradients(const CudaContext& context, const FusedGradientParams& given
   const int64_t blocks =
       lesser<int64_t>(ceil_div(p.edges.count, p.block_rows), context.chip.multiprocessors);
   launch(context, edge_sums_kernel<F>, {blocks, kThreads, shared_bytes}, p);
-  launch(context, chain_rule_kernel<T, Format<F::kParts, 4>>,
+  launch(context,
+         is_usual(g, p.features) ? chain_rule_kernel<Grads, true> : chain_rule_kernel<Grads, false>,
          {ceil_div(p.edges.count, 128 / 8), 128}, p);
 }
 

@@ -16,6 +16,11 @@ TORCH_OPS_HD inline bool is_something(int exponent) {
   return exponent > kNothing / 2;
 }
 
+// Of a number that is not negative: -127 for 0, and 128 for infinity and NaN.
+__device__ inline int ilog2(float x) {
+  return static_cast<int>(__float_as_uint(x) >> 23) - 127;
+}
+
 // floor(log2 |x|)
 __device__ inline int exponent_of(float x) {
   const bool is_subnormal = fabsf(x) < 0x1p-126F;
@@ -23,11 +28,14 @@ __device__ inline int exponent_of(float x) {
   return field == 0 || field == 0xff ? kNothing : field - (is_subnormal ? 127 + 32 : 127);
 }
 
+__device__ inline float power_of_two(int exponent) {
+  return __int_as_float((exponent + 127) << 23);
+}
+
 // x 2^shift
 __device__ inline float scaled(float x, int shift) {
-  const auto power = [](int exponent) { return __int_as_float((exponent + 127) << 23); };
   shift = max(min(shift, 252), -252);
-  return x * power(shift >> 1) * power(shift - (shift >> 1));
+  return x * power_of_two(shift >> 1) * power_of_two(shift - (shift >> 1));
 }
 
 // Scaled operands have at most this exponent, one less than float16 allows.

@@ -1,5 +1,5 @@
 // Maps each edge once, for all tiles and channels. A warp takes a few items, and room for their
-// edges wherever it finds it. Then it maps one item at a time, two edges to a lane.
+// edges wherever it finds it. Then each half of it maps an item, four edges to a lane.
 
 #include "continuous_conv/cuda/fused/mapped.cuh"
 
@@ -7,8 +7,13 @@ namespace torch_ops::continuous_conv::fused {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kBatch = 2 * kWarp;
-constexpr int kOutlierExponent = 12;  // above the sample of its channels
+constexpr int kLanes = kWarp / 2;
+constexpr int kRounds = 4;
+constexpr int kBatch = kRounds * kLanes;
+static_assert(kBins == kLanes && kBatch == 64);
+
+// A point's factor from which on it counts as an outlier, against the sample of its channels.
+constexpr float kOutlier = 0x1p13F;
 constexpr int kRedone = kBroken / 2;
 
 __device__ Item item_at(const MapParams& p, int64_t n) {
@@ -29,116 +34,137 @@ __device__ Item item_at(const MapParams& p, int64_t n) {
 }
 
 struct MappedEdge {
-  Sample<float> sample;
+  Sample<float> sample;  // its weight includes the point's factor
   uint32_t point;
-  int point_exponent;
-  int key;   // -1 for no edge
-  int rank;  // among the item's edges of that key
+  int bin;
 };
 
+// Bounds over the edges that a lane has seen.
+struct Sizes {
+  float sum = 0;     // of the weights, rounded up so that none is lost
+  float factor = 0;  // the greatest
+};
+
+template <int kParts, bool kNumbered>
 struct Mapper {
   const MapParams& p;
+  const Geometry& g;
+  const ScaledPoints& points;
   FilterGrid<float> grid;
+  uint64_t* members;  // [kBins], in shared memory: a bit for each edge of the batch
   Item item;
   Vector<float> centre;
+  int most;  // the greater size of the warp's two items
 
-  // Edges `first + lane` and `first + 32 + lane`. All loads of a kind start before any is used.
-  __device__ void map(int first, MappedEdge (&edges)[2]) const {
-    const Geometry& g = p.geometry;
-    const auto number = [&](int half) { return first + half * kWarp + lane_id(); };
-    Link links[2];
-    RawEdge<float> raw[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      links[half] = number(half) < item.size ? fetch_link(g, item.begin + number(half)) : Link{};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      raw[half] = fetch_edge<float>(g, links[half]);
-      edges[half].point = raw[half].column < 0  ? static_cast<uint32_t>(p.points.count)
-                          : p.points.is_by_edge ? item.begin + number(half)
-                                                : raw[half].column;
-      edges[half].point_exponent = __ldg(p.points.point_exponents + edges[half].point);
-      edges[half].key = -1;
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (number(half) >= item.size) break;
-      edges[half].sample = sample_of(g, grid, edge_of(g, item.row, centre, raw[half]));
-      const auto plane = static_cast<int>(edges[half].sample.t[p.out.tiling.axis]);
-      edges[half].key = max(min(plane, p.out.tiling.keys - 1), 0);
-    }
-  }
+  __device__ static int member() { return threadIdx.x % kLanes; }
 
-  // Lane k counts the edges of key k.
-  __device__ void rank(MappedEdge (&edges)[2], int& count) const {
-    for (int half = 0; half < 2; ++half)
-      edges[half].rank = __shfl_sync(kAllLanes, count, edges[half].key);
-#pragma unroll 1
-    for (int key = 0; key < p.out.tiling.keys; ++key) {
-      const unsigned early = __ballot_sync(kAllLanes, edges[0].key == key);
-      const unsigned late = __ballot_sync(kAllLanes, edges[1].key == key);
-      if (edges[0].key == key) edges[0].rank += rank_among(early);
-      if (edges[1].key == key) edges[1].rank += __popc(early) + rank_among(late);
-      if (lane_id() == key) count += __popc(early) + __popc(late);
-    }
-  }
-
-  // Of the edge's weight times its point, or what becomes of its row.
-  __device__ int term_exponent(const MappedEdge& edge) const {
-    if (edge.key < 0) return kNoEdges;
-    if (!isfinite(edge.sample.weight)) return kBroken;
-    if (p.spares_outliers && edge.point_exponent > kOutlierExponent) return kRedone;
-    return exponent_of(edge.sample.weight) + edge.point_exponent;
-  }
-
-  __device__ void write(const MappedEdge& edge, uint32_t at, int number, int exponent) const {
-    const bool is_numbered = p.piece > 0;
-    const int top = p.parts == 1 ? Format<1, 1>::kWeightTop : Format<2, 1>::kWeightTop;
-    const float weight = scaled(edge.sample.weight, edge.point_exponent - exponent + top);
-    p.out.vectors[at] = first_vector(edge.point, p.words);
-    if (p.parts == 2) {
-      reinterpret_cast<Record<2>*>(p.out.records)[at] = {
-          edge.sample.t, is_numbered ? __int_as_float(number) : weight};
-      return;
-    }
-    // A slope depends on the side of a cell's centre, which rounding up could change.
-    const auto fixed = [&](float t) {
-      const float origin = p.out.origin<1>();
-      return __float_as_uint(is_numbered ? __fadd_rd(t, origin) : t + origin);
+  // Edges `first + member + 16 round`. All loads of a kind start before any is used.
+  __device__ void map(int first, MappedEdge (&edges)[kRounds], Sizes& sizes) const {
+    const Tiling& tiling = p.out.tiling;
+    // Lanes past the end repeat the last edge, which spares a branch.
+    const auto number = [&](int r) { return first + r * kLanes + member(); };
+    const auto k = [&](int r) -> uint32_t {
+      return max(item.begin + min(number(r), item.size - 1), 0);
     };
-    p.out.records[at] = {
-        __byte_perm(fixed(edge.sample.t.x), fixed(edge.sample.t.y), 0x5410),
-        __byte_perm(fixed(edge.sample.t.z), is_numbered ? number : Half(weight).bits, 0x5410)};
+    Link links[kRounds];
+    AnchoredEdge fetched[kRounds];
+#pragma unroll
+    for (int r = 0; r < kRounds; ++r) links[r] = fetch_link(g, k(r));
+#pragma unroll
+    for (int r = 0; r < kRounds; ++r) fetched[r] = points.fetch(g, links[r], k(r));
+    __syncwarp();
+    members[member()] = 0;
+    __syncwarp();
+#pragma unroll
+    for (int r = 0; r < kRounds; ++r) {
+      if (r > 0 && first + r * kLanes >= most) break;
+      MappedEdge& edge = edges[r];
+      const bool exists = number(r) < item.size;
+      edge.point = fetched[r].point;
+      edge.sample = sample_of(g, grid, anchored_edge(g, max(item.row, 0), centre, fetched[r].raw));
+      if constexpr (!kNumbered) {
+        if (exists) sizes.sum = __fmaf_ru(fabsf(edge.sample.weight), fetched[r].factor, sizes.sum);
+        if (exists) sizes.factor = fmaxf(sizes.factor, fetched[r].factor);
+        edge.sample.weight *= fetched[r].factor;
+      }
+      const auto [x, y, z] = edge.sample.t;
+      const int key = tiling.key_of(static_cast<int>(tiling.axis == 2   ? +z
+                                                     : tiling.axis == 1 ? +y
+                                                                        : +x));
+      edge.bin = (4 * key | (edge.point ^ 3 * (key % 2U)) % 4) >> (2 - tiling.bank_bits);
+      if (exists)
+        atomicOr(reinterpret_cast<uint32_t*>(members + edge.bin) + r / 2,
+                 1U << (r % 2 * kLanes + member()));
+    }
+    __syncwarp();
   }
 
-  // Writes the item's edges from `room` on, and returns its exponent. Lane k is given the start of
-  // key k. An item of several batches is mapped twice, first to count.
-  __device__ int place(uint32_t room, uint32_t& start) const {
-    int top = kNoEdges, total = 0, exponent = 0;
-    for (int pass = item.size > kBatch ? 0 : 1; pass < 2; ++pass) {
-      int count = 0;
-      for (int first = 0; first < item.size; first += kBatch) {
-        MappedEdge edges[2];
-        map(first, edges);
-        rank(edges, count);
-        top = max(top, max(term_exponent(edges[0]), term_exponent(edges[1])));
+  // The sum of the weights is less than 2^exponent.
+  __device__ int exponent_for(Sizes sizes) const {
+    if constexpr (kNumbered) return 0;
+    const bool has_outlier = sizes.factor >= (p.spares_outliers ? kOutlier : Anchor::kTooLarge);
+    const float sum = sum_lanes(has_outlier ? sizes.sum + INFINITY : sizes.sum, kLanes);
+    return is_nan(sum)                        ? kBroken
+           : sum == 0                         ? kNothing
+           : sum < 0x1p-90F || sum > 0x1p100F ? kRedone
+                                              : ilog2(sum) + 1;
+  }
+
+  __device__ void write(const MappedEdge& edge, uint32_t at, int number, float scale) const {
+    const auto& [t, weight] = edge.sample;
+    p.out.vectors[at] = first_vector(edge.point, p.words);
+    if constexpr (kParts == 2) {
+      *p.out.record<2>(at) = {t, kNumbered ? __int_as_float(number) : scale * weight};
+    } else {
+      // A slope depends on the side of a cell's centre, which rounding up could change.
+      const auto fixed = [origin = p.out.origin<1>()](float x) {
+        return __float_as_uint(kNumbered ? __fadd_rd(x, origin) : x + origin);
+      };
+      *p.out.record<1>(at) = {
+          __byte_perm(fixed(t.x), fixed(t.y), 0x5410),
+          __byte_perm(fixed(t.z), kNumbered ? number : Half(scale * weight).bits, 0x5410)};
+    }
+  }
+
+  // Writes the item's edges from `room` on, and where its keys start, and returns its exponent.
+  // Lane b counts for bin b. An item of several batches is mapped twice, first to count.
+  __device__ int place(uint32_t room, uint32_t* starts) const {
+    Sizes sizes;
+    int total = 0, exponent = 0;
+    uint32_t next = 0;
+    for (int pass = most > kBatch ? 0 : 1; pass < 2; ++pass) {
+      int first = 0;
+      do {
+        MappedEdge edges[kRounds];
+        map(first, edges, sizes);
+        const int count = __popcll(members[member()]);
+        if (pass == 0 || most <= kBatch) total += count;
         if (pass == 0) continue;
         if (first == 0) {
-          top = greatest_of_lanes(top);
-          if (top >= kRedone && p.piece == 0) return top;
-          // The sum of the terms is less than 2^exponent.
-          exponent = top + 1 + (32 - __clz(item.size - 1));
-          total = item.size > kBatch ? total : count;
-          start = room + scan_lanes(total, lane_id()) - total;
+          exponent = exponent_for(sizes);
+          next = room + scan_lanes(total, member()) - total;
+          const Tiling& tiling = p.out.tiling;
+          const int bin = member() << tiling.bank_bits;
+          const uint32_t start = __shfl_sync(kAllLanes, next, bin, kLanes);
+          if (starts != nullptr && member() <= tiling.keys)
+            starts[member()] = exponent >= kRedone ? 0 : bin < kBins ? start : room + item.size;
         }
+        const float scale =
+            power_of_two(Format<kParts, 1>::kWeightTop - min(max(exponent, -101), 101));
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const uint32_t at = __shfl_sync(kAllLanes, start, edges[half].key) + edges[half].rank;
-          if (edges[half].key >= 0)
-            write(edges[half], at, first + half * kWarp + lane_id(), exponent);
+        for (int r = 0; r < kRounds; ++r) {
+          if (r > 0 && first + r * kLanes >= most) break;
+          const int number = r * kLanes + member();
+          const uint32_t start = __shfl_sync(kAllLanes, next, edges[r].bin, kLanes);
+          if (first + number >= item.size) continue;
+          const uint2 all = bit_cast<uint2>(members[edges[r].bin]);
+          const uint32_t earlier = (1U << number % 32) - 1;
+          const int rank =
+              r < 2 ? __popc(all.x & earlier) : __popc(all.x) + __popc(all.y & earlier);
+          write(edges[r], start + rank, first + number, scale);
         }
-      }
-      total = count;
+        next += count;
+      } while ((first += kBatch) < most);
     }
     return exponent;
   }
@@ -148,6 +174,7 @@ struct Mapper {
 __device__ void prefetch_item(const Geometry& g, const Item& item) {
   const auto prefetch_array = [&](const void* array, int bytes) {
     const char* first = static_cast<const char*>(array) + int64_t{item.begin} * bytes;
+#pragma unroll 1
     for (int at = 0; at < min(item.size, kBatch) * bytes; at += 64) prefetch(first + at);
   };
   prefetch_array(g.lists.index.data, g.lists.index.wide ? 8 : 4);
@@ -155,9 +182,18 @@ __device__ void prefetch_item(const Geometry& g, const Item& item) {
   g.weight_order != nullptr ? prefetch_array(g.weight_order, 8) : prefetch_array(g.weights, 4);
 }
 
-__global__ void __launch_bounds__(kThreads, 8)
+template <int kParts, bool kNumbered, bool kUsual>
+__global__ void __launch_bounds__(kThreads, 6)
     map_edges_kernel(const __grid_constant__ MapParams p, int warp_items) {
-  const Geometry& g = p.geometry;
+  __shared__ uint64_t members[kThreads / kLanes][kBins];
+  Geometry g = p.geometry;
+  ScaledPoints points = p.points;
+  if constexpr (kUsual) assume_usual(g, points);
+  if constexpr (kNumbered) g.weights = nullptr, g.window = Window::None;
+  if (global_thread_id() == 0) {
+    p.out.vectors[p.out.none] = first_vector(p.points.count, p.words);
+    *p.out.record<kParts>(p.out.none) = {};
+  }
   const int64_t top = global_thread_id() / kWarp * warp_items;
   const auto items =
       static_cast<int>(__shfl_sync(kAllLanes, lesser<int64_t>(warp_items, p.out.count - top), 0));
@@ -172,21 +208,25 @@ __global__ void __launch_bounds__(kThreads, 8)
   // Only rows that overlap, beside broken ones, can run out of room.
   if (own.size > 0 && room + own.size > g.lists.entries) own.size = 0, own.exponent = kRedone;
 
-  Mapper mapper{p, FilterGrid<float>(g)};
-  uint32_t* starts = p.out.starts_of(top) + lane_id();
-  for (int r = 0; r < items; ++r, starts += p.out.tiling.keys + 1) {
+  Mapper<kParts, kNumbered> mapper{p, g, points, FilterGrid<float>(g),
+                                   members[threadIdx.x / kLanes]};
+  for (int pair = 0; pair < items; pair += 2) {
+    const int r = pair + lane_id() / kLanes;
     const auto from = [&](auto value) { return __shfl_sync(kAllLanes, value, r); };
     mapper.item = {from(own.row), from(own.begin), from(own.size)};
-    uint32_t start = 0;
-    if (mapper.item.size > 0) {
-      mapper.centre = {from(centre.x), from(centre.y), from(centre.z)};
-      const int exponent = mapper.place(from(static_cast<uint32_t>(room)), start);
-      if (lane_id() == r) own.exponent = exponent;
+    mapper.most = greatest_of_lanes(mapper.item.size);
+    uint32_t* starts = r < items ? p.out.starts_of(top + r) : nullptr;
+    if (mapper.most == 0) {
+      if (r < items && mapper.member() <= p.out.tiling.keys) starts[mapper.member()] = 0;
+      continue;
     }
-    if (lane_id() <= p.out.tiling.keys) *starts = start;
+    mapper.centre = {from(centre.x), from(centre.y), from(centre.z)};
+    const int exponent = __shfl_sync(
+        kAllLanes, mapper.place(from(static_cast<uint32_t>(room)), starts), lane_id() % 2 * kLanes);
+    if (lane_id() / 2 == pair / 2 && own.size > 0) own.exponent = exponent;
   }
   if (lane_id() >= items) return;
-  if (p.piece == 0 && own.row >= 0) p.redone[own.row] = own.exponent == kRedone;
+  if (!kNumbered && own.row >= 0) p.redone[own.row] = own.exponent == kRedone;
   if (own.exponent == kRedone) own.exponent = kNoEdges;
   p.out.items[top + lane_id()] = own;
 }
@@ -195,9 +235,17 @@ __global__ void __launch_bounds__(kThreads, 8)
 
 void map_edges(const CudaContext& context, const MapParams& p) {
   const auto warp_items = static_cast<int>(
-      greater<int64_t>(1, lesser<int64_t>(16, p.out.count / (64 * context.chip.multiprocessors))));
-  launch(context, map_edges_kernel,
-         {ceil_div(ceil_div(p.out.count, warp_items) * kWarp, kThreads), kThreads}, p, warp_items);
+      2 *
+      greater<int64_t>(1, lesser<int64_t>(8, p.out.count / (128 * context.chip.multiprocessors))));
+  const auto run = [&]<int kParts, bool kNumbered>() {
+    launch(context,
+           is_usual(p.geometry, p.points) ? map_edges_kernel<kParts, kNumbered, true>
+                                          : map_edges_kernel<kParts, kNumbered, false>,
+           {ceil_div(ceil_div(p.out.count, warp_items) * kWarp, kThreads), kThreads}, p,
+           warp_items);
+  };
+  if (p.piece > 0) return p.parts == 1 ? run.operator()<1, true>() : run.operator()<2, true>();
+  p.parts == 1 ? run.operator()<1, false>() : run.operator()<2, false>();
 }
 
 }  // namespace torch_ops::continuous_conv::fused

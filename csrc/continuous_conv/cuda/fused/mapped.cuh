@@ -2,7 +2,8 @@
 //
 // The filter's cells are cut into tiles of 16. A row's edges are sorted by their key, the lower of
 // their two planes of cells, so those that touch a tile are a range. A warp takes that range in
-// steps of 16 edges.
+// steps of 16 edges, four from each quarter. Within a key the edges are sorted by the banks that
+// their points start in, up and down by turns, so the quarters seldom meet in a bank.
 #pragma once
 
 #include "common/cuda/cp_async.cuh"
@@ -13,14 +14,18 @@ namespace torch_ops::continuous_conv::fused {
 
 constexpr int kTileCells = kFusedTileCells;
 constexpr int kStep = 16;
+constexpr int kBins = 16;   // of the sort: keys, times up to four banks
 constexpr int kWarps = 16;  // of a block that makes patches. Warp w has its rows w, w + 16, ...
 
 // Cells are numbered along x, then y, then z, and a line along x may be padded.
 struct Tiling {
   int size[3];
   int tiles;
-  int axis;  // across the planes: the last of over one cell
+  int axis;        // across the planes: the last of over one cell
+  int last_plane;  // that can be an edge's lower one
+  int key_shift;   // 1 where two planes share a key
   int keys;
+  int bank_bits;
   float inverse_x, inverse_y, inverse_plane;
 
   Tiling(const Geometry& g, int line_multiple)
@@ -30,7 +35,12 @@ struct Tiling {
         axis(size[2] > 1   ? 2
              : size[1] > 1 ? 1
                            : 0),
-        keys(greater(g.size[axis] - 1, 1)),
+        last_plane(greater(g.size[axis] - 2, 0)),
+        key_shift(last_plane + 1 < kBins ? 0 : 1),
+        keys((last_plane >> key_shift) + 1),
+        bank_bits(4 * keys <= kBins   ? 2
+                  : 2 * keys <= kBins ? 1
+                                      : 0),
         inverse_x(1.0F / size[0]),
         inverse_y(1.0F / size[1]),
         inverse_plane(1.0F / ((axis > 0 ? size[0] : 1) * (axis > 1 ? size[1] : 1))) {}
@@ -46,9 +56,11 @@ struct Tiling {
 
   // The keys [x, y) of the edges that can touch a tile.
   __device__ int2 keys_of(int tile) const {
-    return {max(quotient(tile * kTileCells, inverse_plane) - 1, 0),
-            min(quotient((tile + 1) * kTileCells - 1, inverse_plane) + 1, keys)};
+    return {key_of(quotient(tile * kTileCells, inverse_plane) - 1),
+            key_of(quotient((tile + 1) * kTileCells - 1, inverse_plane)) + 1};
   }
+
+  __device__ int key_of(int plane) const { return max(min(plane, last_plane), 0) >> key_shift; }
 };
 
 // The exponents of rows without a patch.
@@ -74,24 +86,33 @@ struct MappedEdges {
   int count;          // of items
   Item* items;        // [count], in the order of the visit
   uint32_t* starts;   // [count, keys + 1]: where each key's edges begin in the arrays below
-  uint32_t* vectors;  // [edges]: first_vector of the edge's point
-  uint2* records;     // [edges] of Record
+  uint32_t* vectors;  // [edges + 1]: first_vector of the edge's point
+  uint2* records;     // [edges + 1] of Record
+  uint32_t none;      // the last of those, with a line of zeros and no weight
 
   MappedEdges(const Geometry& g, int line_multiple, int64_t count)
-      : tiling(g, line_multiple), fraction_bits(13), count(static_cast<int>(count)) {
+      : tiling(g, line_multiple),
+        fraction_bits(13),
+        count(static_cast<int>(count)),
+        none(static_cast<uint32_t>(g.lists.entries)) {
     while ((greater(greater(g.size[0], g.size[1]), g.size[2]) + 1) << fraction_bits >= 1 << 16)
       --fraction_bits;
   }
 
-  void lay_out(const auto& place, int64_t edges, int parts) {
+  void lay_out(const auto& place, int parts) {
     place(items, count);
     place(starts, int64_t{count} * (tiling.keys + 1));
-    place(vectors, edges);
-    place(records, edges * parts);
+    place(vectors, none + int64_t{1});
+    place(records, (none + int64_t{1}) * parts);
   }
 
   __device__ uint32_t* starts_of(int item) const {
     return starts + int64_t{item} * (tiling.keys + 1);
+  }
+
+  template <int kParts>
+  __device__ Record<kParts>* record(uint32_t edge) const {
+    return reinterpret_cast<Record<kParts>*>(records) + edge;
   }
 
   // Under this power of two, a float's last 16 bits are a fixed-point number.
@@ -113,10 +134,10 @@ struct MappedEdges {
 
   __device__ static float weight(const Sample<float>& record) { return record.weight; }
   __device__ static float weight(uint2 record) { return __high2float(bit_cast<__half2>(record.y)); }
-  __device__ static uint32_t number(const Sample<float>& record) {
-    return __float_as_uint(record.weight);
+  __device__ static int number(const Sample<float>& record) {
+    return __float_as_int(record.weight);
   }
-  __device__ static uint32_t number(uint2 record) { return record.y >> 16; }
+  __device__ static int number(uint2 record) { return record.y >> 16; }
 };
 
 struct MapParams {
@@ -140,47 +161,54 @@ struct MapParams {
 
 void map_edges(const CudaContext&, const MapParams&);
 
-// Up to 16 edges from `at` on, in the warp's row number `row`. An empty range has one empty step.
+// The next four edges of each quarter of a range, in the warp's row number `row`. An empty range
+// has one empty step.
 struct Step {
-  uint32_t at;
-  int left;
+  uint32_t at, end;
+  int quarter;  // its size
+  int left;     // in the first quarter
   int row;
 
-  __device__ bool has(int edge) const { return edge < left; }
+  __device__ static Step first(uint2 range, int row) {
+    const auto quarter = static_cast<int>((range.y - range.x + 3) / 4);
+    return {range.x, range.y, quarter, quarter, row};
+  }
+
+  // range_of(row) gives a row's first edge and its end.
+  template <class RangeOf>
+  __device__ Step next(const RangeOf& range_of) const {
+    if (left > 4) return {at + 4, end, quarter, left - 4, row};
+    return first(range_of(row + 1), row + 1);
+  }
+
+  __device__ uint32_t edge(const MappedEdges& m, int of_quarter, int n) const {
+    const uint32_t found = at + of_quarter * quarter + n;
+    return n < left && found < end ? found : m.none;
+  }
 };
 
 // The edges of a warp's rows that touch a tile. Lane r holds those of its r-th row.
 struct Ranges {
   uint32_t begin = 0, end = 0;
 
-  // The block's items are [top, top + size), as far as they are before `last`.
-  __device__ Ranges(const MappedEdges& m, int top, int size, int last, int tile) {
-    const int slot = threadIdx.x / kWarp + kWarps * lane_id();
-    const bool exists = slot < size && top + slot < last;
-    const uint32_t* starts = m.starts_of(top + slot);
+  __device__ Ranges(const MappedEdges& m, bool exists, int item, int tile) {
+    const uint32_t* starts = m.starts_of(item);
     const int2 keys = m.tiling.keys_of(tile);
     load_if(exists, starts + keys.x, begin);
     load_if(exists, starts + keys.y, end);
   }
 
-  __device__ Step first(int row = 0) const {
-    return {__shfl_sync(kAllLanes, begin, row),
-            static_cast<int>(__shfl_sync(kAllLanes, end - begin, row)), row};
+  __device__ uint2 operator()(int row) const {
+    return {__shfl_sync(kAllLanes, begin, row), __shfl_sync(kAllLanes, end, row)};
   }
 
   // Brings their start into L2, eight lanes to a row.
   template <int kParts>
   __device__ void prefetch_edges(const MappedEdges& m) const {
-    const Step step = first(lane_id() / 8);
-    const int edge = lane_id() % 8 * 8 / kParts;
-    if (step.has(edge)) prefetch(m.vectors + (step.at + edge));
-    if (step.has(edge))
-      prefetch(reinterpret_cast<const Record<kParts>*>(m.records) + (step.at + edge));
-  }
-
-  __device__ Step after(const Step& step) const {
-    if (step.left > kStep) return {step.at + kStep, step.left - kStep, step.row};
-    return first(step.row + 1);
+    const uint2 range = (*this)(lane_id() / 8);
+    const uint32_t edge = range.x + lane_id() % 8 * 8 / kParts;
+    if (edge < range.y) prefetch(m.vectors + edge);
+    if (edge < range.y) prefetch(m.record<kParts>(edge));
   }
 };
 

@@ -42,7 +42,7 @@ struct Weights {
   Vector<float> others[kWholeLines ? 1 : 3];  // from there
   Sample<float> edges[2];                     // also from there
 
-  __device__ Weights(const MappedEdges& m, int tile) {
+  __device__ void aim(const MappedEdges& m, int tile) {
     const auto centre = [&](int c) {
       const Vector<int> place = m.tiling.place_of(tile * kTileCells + lane_id() % 4 * 4 + c);
       const float origin = m.origin<kParts>();
@@ -84,65 +84,87 @@ struct Weights {
   }
 };
 
-// What a lane reads of a step's edges. Past the step's end it has a line of zeros, and no weight.
-template <int kParts>
-struct StepEdges {
-  uint32_t vector;            // the first of edge lane % 16
-  Record<kParts> records[2];  // in the order of SixteenLines
-
-  __device__ StepEdges(const MappedEdges& m, const Step& step, uint32_t zeros)
-      : vector(zeros), records{} {
-    load_if(step.has(lane_id() % kStep), m.vectors + (step.at + lane_id() % kStep), vector);
-    const int edge = lane_id() / 4 % 2 * 4 + lane_id() / 8;
-    const auto* first = reinterpret_cast<const Record<kParts>*>(m.records) + (step.at + edge);
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      load_if(step.has(edge + 8 * half), first + 8 * half, records[half]);
+// Makes a warp's slices. A step's edges are fetched two steps ahead, and its features one.
+template <class F, bool kWholeLines>
+class SliceMaker {
+ public:
+  // Ranges are in shared memory: one for each of the warp's `rows` rows, and then the first of the
+  // ranges that follow.
+  __device__ SliceMaker(const MappedEdges& m, int rows, const uint2* first)
+      : m_(m), rows_(rows), later_(Step::first(*first, 0)) {
+    fetch_edges();
   }
-};
 
-// Calls finish(row, slice) for each of the warp's `rows` rows, after a barrier of the block.
-// `edges` are those of the first step. A step's edges are fetched two steps ahead, and its features
-// one.
-template <class F, bool kWholeLines, class Finish>
-__device__ void sum_slices(const MappedEdges& m, const typename F::Words* lines, uint32_t zeros,
-                           int tile, const Ranges& ranges, StepEdges<F::kParts> edges, int rows,
-                           const Finish& finish) {
-  SixteenLines<F> features;
-  Weights<F::kParts, kWholeLines> weights(m, tile);
-  Fragment a[F::kParts];
-  int next_row = 0;  // of the step whose edges have been fetched
-  Step later = ranges.after(ranges.first());
-  // Starts all loads at once, since a use of any waits for all, and then works while they last.
-  const auto advance = [&] {
+  __device__ void start(const typename F::Words* lines, int tile, const uint2* ranges) {
+    lines_ = lines, ranges_ = ranges;
+    weights_.aim(m_, tile);
+    later_.row = 0;
+    step();
+    advance();
+  }
 
+  // Calls finish(row, slice) for each row.
+  template <class Finish>
+  __device__ void sum(const Finish& finish) {
+#pragma unroll 1
+    for (int row = 0; row < rows_; ++row) {
+      Slice<F> slice{};
+      for (bool goes_on = true; goes_on;) {
+        typename SixteenLines<F>::Columns b;
+        features_.take(b);
+#pragma unroll
+        for (int c = 0; c < F::kVectorChannels; ++c) add_product(slice.sums[c], a_, b[c]);
+        goes_on = fetched_row_ == row;
+        if (fetched_row_ < rows_) advance();
+      }
+      finish(row, slice);
+    }
+  }
+
+ private:
+  __device__ void step() {
+    later_ = later_.next([&](int row) { return ranges_[row]; });
+  }
+
+  // Lane 4 group + member has edges group % 2 and group % 2 + 2 of quarter group / 2.
+  __device__ void fetch_edges() {
+    uint32_t edges[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      edges[half] = later_.edge(m_, lane_id() / 8, lane_id() / 4 % 2 + 2 * half);
+      records_[half] = load_read_only(m_.record<F::kParts>(edges[half]));
+    }
+    vector_ = load_read_only(m_.vectors + (lane_id() % 2 == 0 ? edges[0] : edges[1]));
+    fetched_row_ = later_.row, fetched_left_ = later_.left;
+  }
+
+  // Starts all loads at once, since a use of any waits for all, and works while they last.
+  __device__ void advance() {
 #pragma unroll
     for (int e = 0; e < 4; ++e) {
-      const uint32_t first = __shfl_sync(kAllLanes, edges.vector, 4 * e + lane_id() % 4);
-      features.vectors[e] = load_read_only(lines + (first ^ lane_id() / 4));
+      const uint32_t first = __shfl_sync(kAllLanes, vector_, lane_id() % 4 * 8 + e % 2 * 4 + e / 2);
+      features_.vectors[e] = {};
+      if (e == 0 || e < fetched_left_)
+        features_.vectors[e] = load_read_only(lines_ + (first ^ lane_id() / 4));
     }
-    weights.take(m, edges.records);
-    edges = {m, later, zeros};
-    next_row = later.row;
-    later = ranges.after(later);
-    weights.fragments(a);
-  };
-  advance();
-  __syncthreads();
-
-#pragma unroll 1
-  for (int row = 0; row < rows; ++row) {
-    Slice<F> slice{};
-    for (bool goes_on = true; goes_on;) {
-      typename SixteenLines<F>::Columns b;
-      features.take(b);
-#pragma unroll
-      for (int c = 0; c < F::kVectorChannels; ++c) add_product(slice.sums[c], a, b[c]);
-      goes_on = next_row == row;
-      if (next_row < rows) advance();
-    }
-    finish(row, slice);
+    weights_.take(m_, records_);
+    fetch_edges();
+    if (later_.row < rows_) step();
+    weights_.fragments(a_);
   }
-}
+
+  const MappedEdges& m_;
+  int rows_;
+  const typename F::Words* lines_;
+  const uint2* ranges_;
+  Weights<F::kParts, kWholeLines> weights_;
+
+  SixteenLines<F> features_;  // of this step
+  Fragment a_[F::kParts];
+  uint32_t vector_;  // of the next
+  Record<F::kParts> records_[2];
+  int fetched_row_, fetched_left_;
+  Step later_;
+};
 
 }  // namespace torch_ops::continuous_conv::fused

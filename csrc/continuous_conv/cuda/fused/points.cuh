@@ -1,18 +1,35 @@
 // The values of the points, scaled into the lines of format.cuh:
-//   value[point][channel] = line's value x 2^(channel's exponent + point's exponent - kFeatureTop)
+//   value[point][channel] = line's value x point's factor x 2^(channel's exponent - kFeatureTop)
 //
-// Any exponents for the channels would be right, so they come from a sample. A point's exponent is
-// then that of its largest value.
+// Any exponents for the channels would be right, so they come from a sample. A point's factor is
+// then the power of two under its largest value.
 #pragma once
 
 #include "common/cuda/together.cuh"
 #include "common/cuda/warp.cuh"
 #include "continuous_conv/cuda/fused/format.cuh"
+#include "continuous_conv/edges.h"
 
 namespace torch_ops::continuous_conv::fused {
 
+// What an edge reads of its point, in one load.
+struct alignas(16) Anchor {
+  static constexpr int kLeastExponent = -100;
+  static constexpr float kTooLarge = 0x1p127F;  // stands for any factor from here on
+
+  float position[3];
+  float factor;  // 0 if all values are
+};
+
+struct AnchoredEdge {
+  RawEdge<float> raw;
+  uint32_t point;  // the last, of zeros, for a bad index
+  float factor;
+};
+
 struct ScaledPoints {
   PointRows<const void*> source;
+  const float* positions;  // of the source's rows, or null
   int64_t count;
   // Where few of the source's rows are used, point k is the column of edge k of these lists.
   bool is_by_edge;
@@ -21,22 +38,29 @@ struct ScaledPoints {
   int groups;                  // of channels
   int padded_channels;         // those of all groups
   int32_t* channel_exponents;  // [padded_channels]
-  int32_t* point_exponents;    // [count + 1]
+  Anchor* anchors;             // [count + 1]
   uint32_t* lines;             // [groups, count + 1, 8 words]; the last point is all zeros
 
-  // The points that are the columns of some lists, or else `count` rows.
-  ScaledPoints(PointRows<const void*> source, int64_t count, int group_channels,
-               const Lists* by_edge = nullptr)
+  // Without positions.
+  ScaledPoints(PointRows<const void*> source, int64_t count, int group_channels)
       : source(source),
-        count(by_edge != nullptr ? by_edge->entries : count),
-        is_by_edge(by_edge != nullptr),
-        lists(by_edge != nullptr ? *by_edge : Lists{}),
+        positions(nullptr),
+        count(count),
+        is_by_edge(false),
         groups(static_cast<int>(ceil_div(source.channels, group_channels))),
         padded_channels(groups * group_channels) {}
 
+  // The columns of a geometry.
+  ScaledPoints(PointRows<const void*> source, const Geometry& g, int group_channels, bool by_edge)
+      : ScaledPoints(source, by_edge ? g.lists.entries : g.lists.columns, group_channels) {
+    positions = g.positions_by_edge ? nullptr : static_cast<const float*>(g.column_positions);
+    is_by_edge = by_edge;
+    lists = g.lists;
+  }
+
   void lay_out(const auto& place, int words) {
     place(channel_exponents, padded_channels);
-    place(point_exponents, count + 1);
+    place(anchors, count + 1);
     place(lines, groups * (count + 1) * 8 * words);
   }
 
@@ -46,11 +70,46 @@ struct ScaledPoints {
     return point < lists.used() ? lists.column(point) : -1;
   }
 
+  // In place of fetch_edge, for edge k.
+  __device__ AnchoredEdge fetch(const Geometry& g, const Link& link, uint32_t k) const {
+    const RawEdge<float> raw = fetch_edge<float>(g, link, g.positions_by_edge);
+    const uint32_t point = raw.column < 0 ? static_cast<uint32_t>(count)
+                           : is_by_edge   ? k
+                                          : raw.column;
+    const Anchor anchor = load_read_only(anchors + point);
+    AnchoredEdge edge{raw, point, anchor.factor};
+    for (int a = 0; a < 3; ++a) {
+      if (!g.positions_by_edge || raw.column < 0) edge.raw.position[a] = anchor.position[a];
+    }
+    return edge;
+  }
+
   template <class F>
   __device__ typename F::Words* group(int number) const {
     return reinterpret_cast<typename F::Words*>(lines) + number * (count + 1) * 8;
   }
 };
+
+// Kernels that map edges are compiled once more for the usual geometry, without the others'
+// branches.
+inline bool is_usual(const Geometry& g, const ScaledPoints& points) {
+  return g.period == nullptr && g.extents == nullptr && g.offset == nullptr &&
+         !g.lists.index.wide && !g.positions_by_edge && !points.is_by_edge &&
+         g.interpolation != Interpolation::Nearest;
+}
+
+__device__ inline void assume_usual(Geometry& g, ScaledPoints& points) {
+  g.period = g.extents = g.offset = nullptr;
+  g.lists.index.wide = g.positions_by_edge = points.is_by_edge = false;
+  g.interpolation = Interpolation::Linear;  // the axes tell it from LinearBorder
+}
+
+// edge_of, for an edge from ScaledPoints::fetch. A bad index shows in its position.
+__device__ inline Edge<float> anchored_edge(const Geometry& g, int64_t row,
+                                            const Vector<float>& centre,
+                                            const RawEdge<float>& raw) {
+  return edge_of(g, scale_of<float>(g, g.transposed ? max(raw.column, 0) : row), centre, raw);
+}
 
 // What later kernels add to with atomics.
 struct Tallies {
@@ -108,7 +167,12 @@ struct ScalePoints {
     };
     int64_t rows[kRounds];
     int tops[kRounds];
-    for (int r = 0; r < kRounds; ++r) rows[r] = p.row_of(point(r)), tops[r] = kNothing;
+    float coordinates[kRounds];
+    for (int r = 0; r < kRounds; ++r) {
+      rows[r] = p.row_of(point(r)), tops[r] = kNothing;
+      const bool has_position = vector < 3 && rows[r] >= 0 && p.positions != nullptr;
+      coordinates[r] = has_position ? p.positions[3 * rows[r] + vector] : poison<float>();
+    }
     Values values[kRounds];
     Exponents exponents;
     const auto load_group = [&](int group) {
@@ -127,7 +191,13 @@ struct ScalePoints {
     }
     for (int r = 0; r < kRounds; ++r) {
       tops[r] = reduce_lanes(tops[r], cg::greater<int>(), 8);
-      if (vector == 0 && point(r) <= p.count) p.point_exponents[point(r)] = tops[r];
+      const bool is_zero = !is_something(tops[r]);
+      tops[r] = max(tops[r], Anchor::kLeastExponent);
+      if (vector >= 4 || point(r) > p.count) continue;
+      reinterpret_cast<float*>(p.anchors + point(r))[vector] =
+          vector < 3 ? coordinates[r]
+          : is_zero  ? 0
+                     : fminf(scaled(1, tops[r]), Anchor::kTooLarge);
     }
     for (int group = p.groups - 1; group >= 0; --group) {
       if (group < p.groups - 1) load_group(group);

@@ -90,11 +90,15 @@ struct ScaleFilter {
   }
 };
 
+constexpr int kWarpRows = kSide / kWarps;
+
+struct BlockRanges {
+  uint2 of[kWarps][2][kWarpRows + 1];
+};
+
 struct Params {
   MappedEdges edges;
-  const uint32_t* lines;  // of ScaledPoints
-  uint32_t points;
-  int groups;
+  ScaledPoints points;
   ScaledFilter filter;
   PointRows<void*> out;  // its data may be null
   bool* redone;
@@ -104,6 +108,7 @@ struct Params {
   int first_output;
   int tiles_shift;  // the launch has 1, 2 or 4 tiles of outputs
   StoredPatches patches;
+  int ranges_at;  // in shared memory, after the slices or the sums
 };
 
 template <class F>
@@ -139,16 +144,18 @@ __device__ void store_slice(const Params& p, char* shared, int top, unsigned slo
 
 template <class F>
 __device__ void apply_filter(const Params& p, const char* shared, int warpgroup, int number,
-                             Sums& totals) {
+                             Sums& totals, const auto& hook) {
   using Layout = SliceLayout<F>;
 
   const int tile = p.first_output / kSide + (warpgroup & ((1 << p.tiles_shift) - 1));
   const bool has_outputs = tile * kSide < p.out.channels;
   const int count = F::kWords << p.tiles_shift, first = (warpgroup >> p.tiles_shift) * count;
-  const int64_t slice = int64_t{has_outputs ? tile : 0} * p.groups * p.edges.tiling.tiles + number;
+  const int64_t slice =
+      int64_t{has_outputs ? tile : 0} * p.points.groups * p.edges.tiling.tiles + number;
   const int panel = panel_bytes(p.block_rows);
 
   const auto use = [&](int n, const Fragment(&a)[4]) {
+    hook(n);
     const unsigned batch = first + n;
     const uint32_t high =
         shared_address(shared) + batch / F::kParts * panel + batch % F::kParts * (kLineBytes / 2);
@@ -231,51 +238,92 @@ __device__ void store_rows(const Params& p, char* shared, int top, float trusted
     p.redone[item.row] = true;
 }
 
-template <class F, bool kWholeLines>
+// One of a block's slices, in the order in which it makes them.
+struct Turn {
+  int top;  // the first item
+  int group, tile;
+
+  __device__ bool is_first() const { return (group | tile) == 0; }
+  __device__ int slice(const Params& p) const { return group * p.edges.tiling.tiles + tile; }
+  __device__ Turn next(const Params& p) const {
+    if (tile + 1 < p.edges.tiling.tiles) return {top, group, tile + 1};
+    return group + 1 < p.points.groups
+               ? Turn{top, group + 1, 0}
+               : Turn{top + static_cast<int>(gridDim.x) * p.block_rows, 0, 0};
+  }
+
+  // As SliceMaker takes them.
+  __device__ Ranges ranges(const Params& p, int warp) const {
+    const Turn after = next(p);
+    const bool is_after = lane_id() == p.warp_rows;
+    const int item = warp + (is_after ? after.top : top + kWarps * lane_id());
+    return {p.edges, lane_id() <= p.warp_rows && item < p.last, item, is_after ? after.tile : tile};
+  }
+};
+
+template <class F, bool kWholeLines, int kEarly = F::kParts == 1>
 __global__ void __launch_bounds__(kThreads, 1) sweep_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char shared[];
   // Scaled results are below 2^30, and their rounding errors near 2^-2, or 2^-7 in two parts.
   constexpr float kTrusted = F::kParts == 1 ? 0x1p9F : 0x1p12F;
-  const MappedEdges& m = p.edges;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
-  const uint32_t zeros = first_vector(p.points, F::kWords);
-  const int stride = gridDim.x * p.block_rows;
 
-  int top = p.first + blockIdx.x * p.block_rows;
-  Ranges ranges(m, top, p.block_rows, p.last, 0);
-  StepEdges<F::kParts> edges(m, ranges.first(), zeros);
-  for (; top < p.last; top += stride) {
+  Turn turn{p.first + static_cast<int>(blockIdx.x) * p.block_rows, 0, 0};
+  // This turn's and the next's, by turns.
+  auto& ranges = reinterpret_cast<BlockRanges*>(shared + p.ranges_at)->of[warp];
+  int side = 0;
+  const auto keep = [&](const Ranges& loaded, int at) {
+    if (lane_id() <= kWarpRows) ranges[at][lane_id()] = {loaded.begin, loaded.end};
+    loaded.prefetch_edges<F::kParts>(p.edges);
+  };
+  keep(turn.ranges(p, warp), 0);
+  keep(turn.next(p).ranges(p, warp), 1);
+  __syncwarp();
+  SliceMaker<F, kWholeLines> maker(p.edges, p.warp_rows, ranges[0]);
+  const auto start = [&](const Turn& next) {
+    maker.start(p.points.group<F>(next.group), next.tile, ranges[side]);
+  };
+  start(turn);
+  while (turn.top < p.last) {
+    const int top = turn.top;
     Sums totals{};
-    const auto* lines = reinterpret_cast<const typename F::Words*>(p.lines);
-    const int slices = p.groups * m.tiling.tiles;
-    for (int number = 0, tile = 0; number < slices; ++number) {
-      const int next_tile = tile + 1 < m.tiling.tiles ? tile + 1 : 0;
-      const Ranges next(m, number + 1 < slices ? top : top + stride, p.block_rows, p.last,
-                        next_tile);
-      sum_slices<F, kWholeLines>(m, lines, zeros, tile, ranges, edges, p.warp_rows,
-                                 [&](int row, const Slice<F>& slice) {
-                                   store_slice(p, shared, top, warp + kWarps * row, number, slice);
-                                 });
-      if (p.out.data != nullptr) publish_panels();
-      ranges = next;
-      ranges.prefetch_edges<F::kParts>(m);
-      edges = {m, ranges.first(), zeros};
-      if (p.out.data != nullptr) apply_filter<F>(p, shared, warp / 4, number, totals);
-      tile = next_tile;
-      if (tile == 0) lines += (int64_t{p.points} + 1) * 8;
-    }
+    do {
+      const int number = turn.slice(p);
+
+      __syncthreads();
+      maker.sum([&](int row, const Slice<F>& slice) {
+        store_slice(p, shared, top, warp + kWarps * row, number, slice);
+      });
+      publish_panels();
+      turn = turn.next(p), side ^= 1;
+      const Ranges coming = turn.next(p).ranges(p, warp);
+      if (kEarly == 1) start(turn);
+      if (p.out.data != nullptr)
+        apply_filter<F>(p, shared, warp / 4, number, totals, [&](int n) {
+          if (kEarly == 2 && n == warp / 4) start(turn);
+        });
+      __syncwarp();
+      keep(coming, side ^ 1);
+      if (kEarly == 0) start(turn);
+    } while (!turn.is_first());
     if (p.out.data != nullptr) store_rows(p, shared, top, kTrusted, totals);
   }
 }
 
 template <class F>
-void sweep_chunk(const CudaContext& context, const Params& params) {
+void sweep_chunk(const CudaContext& context, Params params) {
   const int rows = params.block_rows;
   const size_t slice_bytes =
       4 * F::kWords * panel_rows(context.chip.has_wgmma, rows) * size_t{kLineBytes};
+  params.ranges_at = greater(slice_bytes, sizeof(float) * rows * kSumsLine);
   const Grid grid{
       lesser<int64_t>(ceil_div(params.last - params.first, rows), context.chip.multiprocessors),
-      kThreads, greater(slice_bytes, sizeof(float) * rows * kSumsLine)};
+      kThreads, params.ranges_at + sizeof(BlockRanges)};
+  if constexpr (std::is_same_v<F, Format<1, 4>>) {  // TUNE
+    if (const char* v = getenv("EARLY"); v && *v != '1')
+      return launch(context, *v == '0' ? sweep_kernel<F, true, 0> : sweep_kernel<F, true, 2>, grid,
+                    params);
+  }
   launch(context,
          params.edges.tiling.size[0] % 4 == 0 ? sweep_kernel<F, true> : sweep_kernel<F, false>,
          grid, params);
@@ -305,8 +353,7 @@ void sweep(const CudaContext& context, const SweepParams& p) {
   const auto outputs = static_cast<int>(p.outputs);
   const int padded_outputs = p.row_result != nullptr ? ceil_div(outputs, kSide) * kSide : 0;
 
-  ScaledPoints points(p.column_values, g.lists.columns, F::kGroupChannels,
-                      plan.copies_by_edge ? &g.lists : nullptr);
+  ScaledPoints points(p.column_values, g, F::kGroupChannels, plan.copies_by_edge);
   MappedEdges edges(g, 1, p.plan.rows);
   const int slices = points.groups * edges.tiling.tiles;
   ScaledFilter filter{};
@@ -315,7 +362,7 @@ void sweep(const CudaContext& context, const SweepParams& p) {
   int32_t* listed = nullptr;
   allocate_together(context, [&](const auto& place) {
     points.lay_out(place, F::kWords);
-    edges.lay_out(place, g.lists.entries, F::kParts);
+    edges.lay_out(place, F::kParts);
     place(filter.batches, int64_t{padded_outputs / kSide} * slices * SliceLayout<F>::kBatches);
     place(filter.exponents, padded_outputs);
     place(placed, 1);
@@ -334,9 +381,13 @@ void sweep(const CudaContext& context, const SweepParams& p) {
                       placed, p.redone, by_filter, 0});
   if (by_filter) gradient.find_exponents(edges);
 
-  Params params{edges,         points.lines,    static_cast<uint32_t>(points.count),
-                points.groups, filter,          {p.column_values.dtype, outputs, p.row_result},
-                p.redone,      plan.block_rows, plan.block_rows / kWarps};
+  Params params{edges,
+                points,
+                filter,
+                {p.column_values.dtype, outputs, p.row_result},
+                p.redone,
+                plan.block_rows,
+                plan.block_rows / kWarps};
   for (int64_t first = 0; first < p.plan.rows; first += p.plan.chunk_rows) {
     const int64_t size = lesser(p.plan.chunk_rows, p.plan.rows - first);
     params.first = first, params.last = first + size;
