@@ -191,7 +191,7 @@ def test_a_broken_split_among_mostly_empty_rows(bad):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("filters", [(4, 4, 4, 64, 64), (3, 3, 3, 10, 7)], ids=str)
+@pytest.mark.parametrize("filters", [(4, 4, 4, 64, 64), (3, 3, 3, 10, 17)], ids=str)
 def test_tf32_is_used_only_where_torch_allows_it(filters):
     arguments, grad = problem(90, ROWS, filters), torch.randn(len(ROWS), filters[4])
     exact, expected = both_results(arguments, grad, "cuda", torch.float32)

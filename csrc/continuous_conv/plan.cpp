@@ -36,23 +36,26 @@ bool can_fuse(const SweepShape& s) {
          padded <= limit;
 }
 
-// A row's slice takes 512 bytes of shared memory for each word, and its gradient up to 528 more.
+// A row's slice takes 512 bytes of shared memory for each word. A sweep holds two, and the edges'
+// gradients one, with up to 528 bytes more.
 FusedPlan plan_fused(const SweepShape& s, const Chip& chip, bool is_for_edges) {
   const int parts = s.dtype == DType::Float && !s.allows_tf32 ? 2 : 1;
   const auto fits = [&](int rows, int words) {
-    return rows * std::max(512 * words + 528, 1088) <= chip.shared_bytes;
+    return rows * (512 * words + (is_for_edges ? 528 : 512 * words + 2)) <= chip.shared_bytes;
   };
   int words = is_for_edges ? parts : 1;
   while (words < 4 && 16 * words / parts < s.channels && fits(32, 2 * words)) words *= 2;
-  return {parts, words, fits(64, words) ? 64 : 32, has_few_edges(s.columns, s.edges),
+  const int most = is_for_edges ? kFusedGradientRows : kFusedSweepRows;
+  return {parts, words, fits(most, words) ? most : 32, has_few_edges(s.columns, s.edges),
           !is_for_edges && has_few_edges(s.rows, s.edges)};
 }
 
-// Fewer rows for each block, while that leaves none waiting for a multiprocessor.
+// Fewer rows for each block, while that takes no more waves of blocks.
 void spread_blocks(FusedPlan& plan, int64_t rows, const Chip& chip, const Overrides& overrides) {
+  const auto waves = [&](int each) { return ceil_div(ceil_div(rows, each), chip.multiprocessors); };
   while (plan.block_rows > 16 && !overrides.forces("full_blocks") &&
-         ceil_div(rows, plan.block_rows / 2) <= chip.multiprocessors)
-    plan.block_rows /= 2;
+         waves(plan.block_rows - 16) == waves(plan.block_rows))
+    plan.block_rows -= 16;
 }
 
 // Whether one_cell is faster than patches on a GPU. Each further edge in a cell costs it another
@@ -93,9 +96,10 @@ Choice<SweepKernel> choose_kernel(const SweepShape& s, const Chip& chip,
       {{SweepKernel::OneCell, "one_cell", gathers, gathering_pays(s)},
        {SweepKernel::Table, "table",
         is_plain && !s.wants_filter && s.outputs <= kTableOutputs && tables_fit, tables_are_small},
-       {SweepKernel::Fused, "fused", can_fuse(s)},
        {SweepKernel::Narrow, "narrow",
-        is_plain && s.channels <= 8 && std::max({x, y, z}) <= kNarrowSide},
+        is_plain && s.channels <= 8 && std::max({x, y, z}) <= kNarrowSide,
+        !has_few_edges(s.rows, s.edges)},
+       {SweepKernel::Fused, "fused", can_fuse(s)},
        {SweepKernel::Shared, "shared"}});
 }
 
@@ -165,8 +169,9 @@ SweepPlan plan_sweep(const SweepShape& s, const Chip& chip, const Overrides& ove
         2 * fused.parts * (fused_length(s, 16 * fused.words / fused.parts) + s.outputs);
     const int64_t wave = int64_t{fused.block_rows} * chip.multiprocessors;
     const int64_t most = std::max<int64_t>(64, (540 << 20) / row_bytes);
-    const int64_t rows =
-        s.wants_filter && plan.rows > most ? most - most % (most > wave ? wave : 64) : plan.rows;
+    const int64_t rows = s.wants_filter && plan.rows > most
+                             ? most - most % (most > wave ? wave : fused.block_rows)
+                             : plan.rows;
     plan.chunk_rows = overrides.capped(rows);
     spread_blocks(fused, plan.chunk_rows, chip, overrides);
     return plan;

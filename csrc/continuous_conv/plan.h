@@ -13,6 +13,7 @@ namespace torch_ops::continuous_conv {
 constexpr int kTableOutputs = 4;
 constexpr int kNarrowSide = 4;
 constexpr int kFusedSide = 30, kFusedTileCells = 16;
+constexpr int kFusedSweepRows = 48, kFusedGradientRows = 64;  // of a block, at most
 constexpr int kSplitRows = 256, kSplitColumns = 64;
 constexpr int kOneCellRow = 512;    // edges, which are summed in float32
 constexpr int kOneCellCells = 128;  // on a GPU

@@ -17,6 +17,7 @@ struct ReduceParams {
   const void* values;    // [entries, channels]
   const int64_t* order;  // [entries] or null: entry k is values[order[k]]; -1 poisons its row
   void* out;             // [rows, channels]; int64 for a sum of integers
+  const int32_t* visit;  // [rows] or null: an order of the rows in which their entries stay in L2
 };
 
 // out[k] = values[index[k]] if there is an index, else values[the row that holds k].

@@ -5,6 +5,7 @@
 #include <ATen/ops/where.h>
 
 #include "common/checks.h"
+#include "common/derived.h"
 #include "common/registration.h"
 #include "segments/inverse.h"
 #include "segments/kernels.h"
@@ -31,14 +32,15 @@ Tensor new_totals(const Tensor& values, const c10::SymInt& rows, Reduction reduc
 }
 
 void run_reduce(const Tensor& values, const RowSplits& rows, Reduction reduction,
-                const int64_t* order, const Tensor& out) {
+                const int64_t* order, const Tensor& out, const int32_t* visit = nullptr) {
   const ReduceParams params{.dtype = dtype_of(values),
                             .reduction = reduction,
                             .rows = rows,
                             .channels = out.numel() / out.size(0),
                             .values = values.const_data_ptr(),
                             .order = order,
-                            .out = out.data_ptr()};
+                            .out = out.data_ptr(),
+                            .visit = visit};
   Launcher(out.device())([&](const auto& context) { reduce_rows(context, params); });
 }
 
@@ -143,8 +145,15 @@ Tensor scatter_sum_op(const Tensor& values, const Tensor& index, c10::SymInt col
   const bool spare = row_splits.has_value();
   const InvertedLists inverse =
       kept_inverse(index.contiguous(), contiguous(row_splits), out.size(0), spare);
+  // The result is the same in any order, so one that a convolution has left needs no verifying.
+  std::shared_ptr<Derived> visit;
+  for (const Derivation order : {Derivation::ColumnOrder, Derivation::RowOrder}) {
+    if (visit == nullptr && index.is_cuda())
+      visit = Slot(index, order, Trust::Verified, {out.size(0)}).find<Derived>();
+  }
   run_reduce(values.contiguous(), row_splits_of(inverse.row_splits, index.size(0), spare),
-             Reduction::Sum, inverse.edges.const_data_ptr<int64_t>(), out);
+             Reduction::Sum, inverse.edges.const_data_ptr<int64_t>(), out,
+             visit != nullptr ? visit->memory[0].const_data_ptr<int32_t>() : nullptr);
   return out;
 }
 

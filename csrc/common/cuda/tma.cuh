@@ -70,10 +70,21 @@ __device__ inline void tma_load_tile(const CUtensorMap& map, int byte, int row, 
                             &map, corner, filled);
 }
 
-// It moves a multiple of 16 aligned bytes.
+// These two move a multiple of 16 aligned bytes.
 __device__ inline void tma_load(const void* from, int bytes, uint32_t to, uint64_t* filled) {
   ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, __cvta_shared_to_generic(to), from,
                      bytes, filled);
+}
+
+// What it writes is the first to leave L2. cuda::ptx has no cache hints.
+__device__ inline void tma_store_streaming(void* to, const void* from, int bytes) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;"
+               :
+               : "l"(__cvta_generic_to_global(to)), "r"(shared_address(from)), "r"(bytes),
+                 "l"(policy)
+               : "memory");
 }
 
 #endif

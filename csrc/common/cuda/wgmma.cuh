@@ -91,6 +91,18 @@ __device__ void wgmma(float (&sums)[32], const Fragment& a, uint64_t b, bool add
 #undef FLOAT_WGMMA
 }
 
+// The same in float16, with 48 columns.
+template <class T>
+__device__ void wgmma(float (&sums)[24], const Fragment& a, uint64_t b, bool adds) {
+  static_assert(std::is_same_v<T, Half>);
+  asm volatile(
+      WGMMA_ADDING("%29",
+                   "m64n48k16.f32.f16.f16 {" FIRST_16
+                   ",%16,%17,%18,%19,%20,%21,%22,%23}, {%24,%25,%26,%27}, %28, adds, 1, 1, 0")
+      : SUMS_16("+f", 0), SUMS_4("+f", 16), SUMS_4("+f", 20)
+      : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b), "r"(int{adds}));
+}
+
 #define INTEGER_WGMMA(kind, types)                                                          \
   if constexpr (kKind == MmaKind::kind && kCount == 64) {                                   \
     asm volatile(WGMMA_ADDING("%66", "m64n128" types " {" FIRST_64 "}, %64, %65, adds")     \

@@ -19,15 +19,9 @@ struct Channel {
   __device__ A operator[](int64_t k) const { return reducer.load(first + k, channel); }
 };
 
-// One block for each tile. partials: [tiles, channels].
 template <class T, class A>
-__global__ void reduce_tiles_kernel(Reducer<T> reducer, A* partials) {
+__device__ void reduce_tile(const Reducer<T>& reducer, int64_t first, A* out) {
   const ReduceParams& p = reducer.p;
-  const int64_t first = block::id() * kTile;
-  const int64_t i = p.rows.row_of(first);
-  A* out = partials + block::id() * p.channels;
-  if (i < 0 || p.rows.row(i).end < first + kTile) return block::fill(out, p.channels, poison<A>());
-
   if (p.channels <= 8) {
     for (int c = 0; c < p.channels; ++c) {
       const A total = block::reduce_n(Channel<T, A>{reducer, first, c}, kTile, A{}, reducer);
@@ -43,24 +37,71 @@ __global__ void reduce_tiles_kernel(Reducer<T> reducer, A* partials) {
   }
 }
 
-// A group of width x depth lanes of one warp takes `width` channels of a row, `depth` entries at a
-// time. Both are powers of two.
+// Each thread looks at a tile, and the block then reduces those that lie within a row. partials:
+// [tiles, channels].
 template <class T, class A>
-__global__ void reduce_rows_kernel(Reducer<T> reducer, const A* partials, int width, int depth) {
+__global__ void reduce_tiles_kernel(const __grid_constant__ Reducer<T> reducer, int64_t tiles,
+                                    A* partials) {
+  __shared__ bool is_within[kThreads];
   const ReduceParams& p = reducer.p;
-  const int64_t group = global_thread_id() / (width * depth);
-  const int member = lane_id() % (width * depth);
-  const int64_t slices = ceil_div(p.channels, width);
-  const int64_t i = group / slices;
-  const int64_t c = group % slices * width + member % width;
-  const int offset = member / width;
-  const bool active = i < p.rows.rows && c < p.channels;
+  const auto tile_of = [&](int thread) { return blockIdx.x + int64_t{thread} * gridDim.x; };
+  const int64_t own = tile_of(threadIdx.x);
+  const int64_t i = own < tiles ? p.rows.row_of(own * kTile) : -1;
+  is_within[threadIdx.x] = i >= 0 && p.rows.row(i).end >= (own + 1) * kTile;
+  // Beside broken splits, a row may hold a tile that the search does not find in it.
+  for (int64_t c = 0; c < p.channels && own < tiles && !is_within[threadIdx.x]; ++c)
+    partials[own * p.channels + c] = poison<A>();
+  if (!__syncthreads_or(is_within[threadIdx.x])) return;
+  for (int thread = 0; thread < kThreads && tile_of(thread) < tiles; ++thread) {
+    if (is_within[thread])
+      reduce_tile(reducer, tile_of(thread) * kTile, partials + tile_of(thread) * p.channels);
+  }
+}
+
+// A group of width x depth lanes of one warp takes `width` channels of a row, `depth` entries at a
+// time. Both are powers of two. A lane has kTogether loads in flight.
+template <class T, class A>
+__global__ void reduce_rows_kernel(const __grid_constant__ Reducer<T> reducer, const A* partials,
+                                   int width, int depth, int64_t slices) {
+  constexpr int kTogether = 8;
+  const ReduceParams& p = reducer.p;
+  const int64_t group = global_thread_id() >> __popc(width * depth - 1);
+  const int member = lane_id() & (width * depth - 1);
+  const int64_t n = slices == 1 ? group : group / slices;
+  const int64_t c = (group - n * slices) * width + (member & (width - 1));
+  const int offset = member >> __popc(width - 1);
+  const bool active = n < p.rows.rows && c < p.channels;
+  const int64_t i = active && p.visit != nullptr ? p.visit[n] : n;
 
   const Row row = active ? p.rows.row(i) : Row{};
+  const T* values = static_cast<const T*>(p.values) + c;
   A total = reducer.identity();
   const auto add_entries = [&](int64_t begin, int64_t end) {
-    for (int64_t k = begin + offset; k < end; k += depth)
-      total = reducer(total, reducer.load(k, c));
+    for (int64_t k = begin + offset; k < end; k += kTogether * depth) {
+      const auto left = static_cast<int>(lesser<int64_t>(end - k, kTogether * depth));
+      int64_t sources[kTogether];
+      T some[kTogether];
+#pragma unroll
+      for (int at = 0; at < kTogether; ++at) {
+        sources[at] = k + min(at * depth, left - 1);
+        if (p.order != nullptr) sources[at] = p.order[sources[at]];
+      }
+#pragma unroll
+      for (int at = 0; at < kTogether; ++at)
+        some[at] = sources[at] < 0 ? poison<T>() : values[sources[at] * p.channels];
+      const auto fold = [&](const auto& op) {
+#pragma unroll
+        for (int at = 0; at < kTogether; ++at) {
+          if (at * depth < left)
+            total = op(total, std::is_integral_v<T> && sources[at] < 0
+                                  ? poison<A>()
+                                  : static_cast<A>(widen(some[at])));
+        }
+      };
+      !std::is_integral_v<T> && (p.reduction == Reduction::Sum || p.reduction == Reduction::Mean)
+          ? fold(cg::plus<A>())
+          : fold(reducer);
+    }
   };
   const int64_t first_tile = ceil_div(row.begin, kTile);
   const int64_t end_tile = row.end / kTile;
@@ -128,8 +169,10 @@ void gather_as(const CudaContext& context, const GatherParams& p) {
 void reduce_rows(const CudaContext& context, const ReduceParams& p) {
   int width = 1;
   while (width < kWarp && width < p.channels) width *= 2;
+  const bool is_large = p.rows.rows * width >= 1024 * context.chip.multiprocessors;
   int depth = 1;
-  while (width * depth < kWarp && 4 * depth < p.rows.entries / p.rows.rows) depth *= 2;
+  while (width * depth < kWarp && (is_large ? 24 : 8) * depth < p.rows.entries / p.rows.rows)
+    depth *= 2;
   const int64_t threads = p.rows.rows * ceil_div(p.channels, width) * width * depth;
   const int64_t tiles = p.rows.entries / kTile;
 
@@ -137,9 +180,13 @@ void reduce_rows(const CudaContext& context, const ReduceParams& p) {
     using A = typename Reducer<T>::A;
     const Reducer<T> reducer{p};
     A* partials = context.scratch<A>(tiles * p.channels);
-    launch(context, reduce_tiles_kernel<T, A>, {tiles, kThreads}, reducer, partials);
+    launch(context, reduce_tiles_kernel<T, A>,
+           {greater(lesser<int64_t>(tiles, 8 * context.chip.multiprocessors),
+                    ceil_div(tiles, kThreads)),
+            kThreads},
+           reducer, tiles, partials);
     launch(context, reduce_rows_kernel<T, A>, {ceil_div(threads, kThreads), kThreads}, reducer,
-           partials, width, depth);
+           partials, width, depth, ceil_div(p.channels, width));
   });
 }
 

@@ -11,7 +11,11 @@
 namespace torch_ops::continuous_conv::fused {
 namespace {
 
+constexpr int kRows = kFusedGradientRows;
+constexpr int kWarps = 16;  // warp w has rows w, w + 16, ...
+constexpr int kWarpgroups = kWarps / 4;
 constexpr int kThreads = kWarps * kWarp;
+static_assert(kThreads == 8 * kRows);
 constexpr int kPassPanels = 4;  // of the gradients in shared memory; more outputs take more passes
 constexpr int kLine = 4;        // a lane's cells, which lie along x
 using Quad = Pack<float, 4>;
@@ -51,7 +55,7 @@ struct Params {
   FilterBatch* batches;
   int32_t* filter_exponent;  // the greatest of an entry, its channel and its output together
   Quad* sums;                // [edges], in each item's own order
-  int block_rows;
+  Visits visits;
   int pass_bits;  // log2 of a pass's outputs, rounded up
 
   // The filter's scale keeps a patch's gradient below 2^15; in two parts, once divided by this.
@@ -131,10 +135,10 @@ __global__ void scale_filter_kernel(const __grid_constant__ Params p, int64_t co
 template <int kParts>
 __device__ void load_gradients(const Params& p, int32_t row, int first, int count, char* panels) {
   const int slot = threadIdx.x / 8, vector = threadIdx.x % 8;
-  if (__any_sync(kAllLanes, slot >= p.block_rows)) return;
+  if (__any_sync(kAllLanes, slot >= p.visits.block_rows)) return;
   const uint32_t at = first_vector(row < 0 ? p.grads.count : row, 4) ^ vector;
 #pragma unroll 1
-  for (int n = 0; n < count; ++n, panels += panel_bytes(p.block_rows)) {
+  for (int n = 0; n < count; ++n, panels += panel_bytes<kRows>(p.visits.block_rows)) {
     const Fragment words = p.grads.group<Format<kParts, 4>>(first + n)[at];
     if constexpr (kParts == 1) {
       *reinterpret_cast<Fragment*>(panels + swizzled(slot, 16 * vector)) = words;
@@ -151,18 +155,18 @@ __device__ void make_slices(const Params& p, const FilterBatch* batches, const c
                             int count, int warpgroup, char* slices) {
   using Layout = SliceLayout<F>;
   int product = warpgroup * Layout::kProducts, panel = 0;
-  Sums sums;
+  Sums<kRows> sums;
   const auto use = [&](int /*n*/, const Fragment(&a)[4]) {
-    const uint32_t high = shared_address(panels) + panel * panel_bytes(p.block_rows);
-    sums.multiply<F::kParts>(a, high, high + kLineBytes / 2, p.block_rows, panel > 0);
+    const uint32_t high = shared_address(panels) + panel * panel_bytes<kRows>(p.visits.block_rows);
+    sums.multiply<F::kParts>(a, high, high + kLineBytes / 2, p.visits.block_rows, panel > 0);
     if (++panel < count) return;
     char* own =
-        slices + 4 * Layout::word(product, Sums::line(0)) + Sums::row(0, 0) * Layout::kRowBytes;
+        slices + 4 * Layout::word(product, sums.line(0)) + sums.row(0, 0) * Layout::kRowBytes;
     const float scale = F::kParts == 1 ? 1 : p.patch_scale();
 #pragma unroll
     for (int at = 0; at < 16; ++at) {
       const int j = at / 2, c = at % 2;
-      if (at % 4 == 0 && at > 0 && 8 * j >= p.block_rows) break;
+      if (at % 4 == 0 && at > 0 && 8 * j >= p.visits.block_rows) break;
       const auto parts =
           split<F::kParts>(scale * sums.at[4 * j + c], scale * sums.at[4 * j + 2 + c]);
       for (int part = 0; part < F::kParts; ++part)
@@ -171,7 +175,7 @@ __device__ void make_slices(const Params& p, const FilterBatch* batches, const c
     }
     ++product, panel = 0;
   };
-  stream_filter(batches + product * count, Layout::kProducts * count, use);
+  stream_filter(batches + product * count, Layout::kProducts * count, [] { __syncthreads(); }, use);
 }
 
 // One axis of an edge, seen from a cell at the distance `below` under the edge's lower cell.
@@ -180,7 +184,6 @@ struct Tap {
 
   Tap() = default;
   __device__ Tap(float t, float centre) {
-    constexpr float kWhole = 0x1.8p23F;  // from which on floats are integers
     const float lower = __fadd_rd(t, kWhole) - kWhole;
     fraction = t - lower, below = lower - centre;
     asm volatile("" : "+f"(fraction), "+f"(below));  // before the next record is loaded
@@ -230,16 +233,16 @@ __device__ uint2 vectors_of(const MappedEdges& m, uint2 edges) {
 // their order is fixed.
 template <class F>
 __device__ void add_edges(const Params& p, const typename F::Words* lines, int tile,
-                          const Ranges& ranges, uint2 vectors, uint32_t own_start,
+                          const Ranges& ranges, Step& later, uint2& vectors, uint32_t own_start,
                           const char* slices) {
   using Layout = SliceLayout<F>;
   const MappedEdges& m = p.edges;
-  const int member = lane_id() % 4, rows = p.block_rows / kWarps;
+  const int member = lane_id() % 4, rows = p.visits.block_rows / kWarps;
   typename F::Words features[2][2];
   Record<F::kParts> coming[2];
-  Step later = Step::first(ranges(0), 0);
+  const int first_visit = later.visit;
   uint2 edges = edges_of(m, later);
-  int row_now = 0, row_next = 0;
+  int visit_now = 0, visit_next = first_visit;
   bool has_coming = false;
   const auto advance = [&] {
 #pragma unroll
@@ -252,14 +255,13 @@ __device__ void add_edges(const Params& p, const typename F::Words* lines, int t
     has_coming = (member % 2 == 0 ? edges.x : edges.y) != m.none;
     edges = edges_of(m, later);
     vectors = vectors_of(m, edges);
-    row_now = row_next, row_next = later.row;
-    later = later.next(ranges);
+    visit_now = visit_next, visit_next = later.visit;
+    if (later.visit < first_visit + rows) later = later.next(ranges);
   };
   later = later.next(ranges);
   advance();
-  const Vector<int> place = m.tiling.place_of(tile * kTileCells + kLine * member);
-  const float origin = m.origin<F::kParts>();
-  const Vector<float> centre{origin + place.x, origin + place.y, origin + place.z};
+  const Vector<float> centre =
+      m.tiling.centre_of(tile * kTileCells + kLine * member, m.origin<F::kParts>());
   __syncthreads();
 
 #pragma unroll 1
@@ -288,9 +290,11 @@ __device__ void add_edges(const Params& p, const typename F::Words* lines, int t
       const Vector<float> at[2] = {m.coordinates(coming[0]), m.coordinates(coming[1])};
       Tap taps[2][3];
       for (int n = 0; n < 6; ++n) taps[n / 3][n % 3] = {at[n / 3][n % 3], centre[n % 3]};
-      int to = !has_coming ? -1 : member % 2 == 0 ? m.number(coming[0]) : m.number(coming[1]);
+      const int numbers[2] = {m.number(coming[0]), m.number(coming[1])};
+      int to = (member % 2 == 0 ? numbers[0] : numbers[1]) | -int{!has_coming};
       asm volatile("" : "+r"(to));
-      advance();
+      visit_now = visit_next;
+      if (visit_next < first_visit + rows) advance();
 
       Quad terms[2];
 #pragma unroll
@@ -309,7 +313,7 @@ __device__ void add_edges(const Params& p, const typename F::Words* lines, int t
       const float first = exchange(total.at[0], total.at[2], 2);
       const float second = exchange(total.at[1], total.at[3], 2);
       if (to >= 0) add_pair(sums[to].at + (member & 2), first, second);
-    } while (row_now == row);
+    } while (visit_now == first_visit + row);
   }
 }
 
@@ -317,29 +321,38 @@ template <class F>
 __global__ void __launch_bounds__(kThreads, 1) edge_sums_kernel(const __grid_constant__ Params p) {
   using Layout = SliceLayout<F>;
   extern __shared__ __align__(1024) char panels[];
-  char* slices = panels + min(p.grads.groups, kPassPanels) * panel_bytes(p.block_rows);
+  char* slices =
+      panels + min(p.grads.groups, kPassPanels) * panel_bytes<kRows>(p.visits.block_rows);
   const MappedEdges& m = p.edges;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const auto start_of = [&](int top, int slot) {
-    const bool exists = slot < p.block_rows && top + slot < m.count;
+    const bool exists = slot < p.visits.block_rows && top + slot < m.count;
     return exists ? *m.starts_of(top + slot) : 0;
   };
 
-  for (int top = blockIdx.x * p.block_rows; top < m.count; top += gridDim.x * p.block_rows) {
+  Ranges ranges;
+  const auto slide = [&](int visit) { ranges.slide<F>(m, p.features, p.visits, warp, visit); };
+  slide(0);
+  Step later{.visit = -1};
+  later = later.next(ranges);
+  uint2 vectors = vectors_of(m, edges_of(m, later));
+  for (int top = p.visits.top(0); top < m.count; top += gridDim.x * p.visits.block_rows) {
     const int slot = threadIdx.x / 8;
-    const Item item = slot < p.block_rows && top + slot < m.count ? m.items[top + slot] : Item{-1};
+    const Item item =
+        slot < p.visits.block_rows && top + slot < m.count ? m.items[top + slot] : Item{-1};
     Quad* sums = p.sums + start_of(top, slot);
     const uint32_t own_start = start_of(top, warp + kWarps * lane_id());
-    const int own = top + warp + kWarps * lane_id();
-    const auto ranges_of = [&](int tile) {
-      return Ranges(m, kWarps * lane_id() < p.block_rows && own < m.count, own, tile);
-    };
-    Ranges ranges = ranges_of(0);
 #pragma unroll 1
     for (int e = threadIdx.x % 8; __any_sync(kAllLanes, e < item.size); e += 8) {
       if (e < item.size) sums[e] = {};
     }
-    if (!__any_sync(kAllLanes, __syncthreads_or(item.size > 0))) continue;
+    if (!__any_sync(kAllLanes, __syncthreads_or(item.size > 0))) {
+      const int visit = later.visit + p.visits.slices * p.visits.rows;
+      slide(visit);
+      later = Step::first(ranges(visit), visit);
+      vectors = vectors_of(m, edges_of(m, later));
+      continue;
+    }
 
     const FilterBatch* batches = p.batches;
     for (int first = 0; first < p.grads.groups; first += kPassPanels) {
@@ -348,14 +361,11 @@ __global__ void __launch_bounds__(kThreads, 1) edge_sums_kernel(const __grid_con
       publish_panels();
       for (int group = 0; group < p.features.groups; ++group) {
         for (int tile = 0; tile < m.tiling.tiles; ++tile) {
-          ranges.prefetch_edges<F::kParts>(m);
-          const uint2 vectors = vectors_of(m, edges_of(m, Step::first(ranges(0), 0)));
-          const Ranges next = ranges_of(tile + 1 < m.tiling.tiles ? tile + 1 : 0);
+          slide(later.visit);
           make_slices<F>(p, batches, panels, count, warp / 4, slices);
           batches += kWarpgroups * Layout::kProducts * count;
-          add_edges<F>(p, p.features.group<F>(group), tile, ranges, vectors, own_start,
+          add_edges<F>(p, p.features.group<F>(group), tile, ranges, later, vectors, own_start,
                        slices + warp * Layout::kRowBytes);
-          ranges = next;
         }
       }
     }
@@ -459,7 +469,13 @@ void edge_gradients(const CudaContext& context, const FusedGradientParams& given
            {given.edges.features, g, F::kGroupChannels, plan.fused.copies_by_edge},
            {given.grad, g.lists.rows, Grads::kGroupChannels},
            {g, kLine, g.lists.rows + ceil_div(g.lists.entries, plan.piece)}};
-  p.block_rows = plan.fused.block_rows;
+  const auto passes = static_cast<int>(ceil_div(p.grads.groups, kPassPanels));
+  p.visits = {0,
+              p.edges.count,
+              plan.fused.block_rows,
+              kWarps,
+              plan.fused.block_rows / kWarps,
+              passes * p.features.groups * p.edges.tiling.tiles};
   while (1 << p.pass_bits < lesser<int64_t>(outputs, kPassPanels * Grads::kGroupChannels))
     ++p.pass_bits;
   const int64_t batches = int64_t{p.features.groups} * p.edges.tiling.tiles * kWarpgroups *
@@ -485,13 +501,13 @@ void edge_gradients(const CudaContext& context, const FusedGradientParams& given
   const int64_t pairs = batches * kSide * kBatchDepth<F::kParts> / 2;
   launch(context, scale_filter_kernel<T, F>, {ceil_div(pairs, 256), 256}, p, pairs);
   map_edges(context, {g, given.edges.chunk.order, F::kParts, F::kWords, p.features, p.edges, placed,
-                      nullptr, false, static_cast<int>(plan.piece)});
+                      nullptr, false, nullptr, static_cast<int>(plan.piece)});
 
-  const size_t shared_bytes = min(p.grads.groups, kPassPanels) *
-                                  panel_rows(context.chip.has_wgmma, p.block_rows) * kLineBytes +
-                              p.block_rows * Layout::kRowBytes;
+  const size_t shared_bytes =
+      min(p.grads.groups, kPassPanels) * panel_bytes(context.chip, kRows, p.visits.block_rows) +
+      p.visits.block_rows * Layout::kRowBytes;
   const int64_t blocks =
-      lesser<int64_t>(ceil_div(p.edges.count, p.block_rows), context.chip.multiprocessors);
+      lesser<int64_t>(ceil_div(p.edges.count, p.visits.block_rows), context.chip.multiprocessors);
   launch(context, edge_sums_kernel<F>, {blocks, kThreads, shared_bytes}, p);
   launch(context,
          is_usual(g, p.features) ? chain_rule_kernel<Grads, true> : chain_rule_kernel<Grads, false>,

@@ -1,5 +1,5 @@
-// A warp keeps the sums of one line of the patches and 64 outputs in registers, while its share of
-// the rows streams past, 16 at a time. That takes as long as reading the patches.
+// A warp keeps the sums of 128 bytes of the patches, a line, and 64 outputs in registers, while its
+// share of the rows streams past, 16 at a time. That takes as long as reading the patches.
 #include "continuous_conv/cuda/fused/filter_gradient.cuh"
 
 namespace torch_ops::continuous_conv::fused {
@@ -9,6 +9,11 @@ constexpr int kTaskWarps = 8;  // on a multiprocessor
 constexpr int kPrefetchSteps = 4;
 constexpr int kOutputs = 64;
 constexpr int kBlocks = kOutputs / 16;
+
+// Of a lane's e-th line in SixteenLines.
+__device__ int depth_of(int e) {
+  return lane_id() % 4 * 2 + e % 2 + e / 2 * 8;
+}
 
 // A warp takes 32 outputs of every `stride`-th item.
 template <class T>
@@ -60,8 +65,8 @@ struct TransposeValues {
     Item rows[4];  // in the order of SixteenLines
 #pragma unroll
     for (int e = 0; e < 4; ++e) {
-      const int64_t n = int64_t{block / blocks} * kStep + 4 * e + lane_id() % 4;
-      rows[e] = n < count ? items[n] : Item{-1, 0, 0, kNoEdges};
+      const int64_t n = int64_t{block / blocks} * kStep + depth_of(e);
+      rows[e] = n < count ? items[n] : Item{-1, kNoEdges};
     }
     Fragment a[kParts];
 #pragma unroll
@@ -84,6 +89,7 @@ struct Product {
   int output_tiles;
   int splits;
   int steps;
+  int slice_panels;
   bool adds;
 };
 
@@ -91,12 +97,19 @@ template <int kParts>
 __global__ void __launch_bounds__(kTaskWarps* kWarp, 1) product_kernel(const Product p) {
   using F = Format<kParts, 4>;
   // A block's warps share the values, and blocks that share patches follow each other.
-  const int line_blocks = (p.patches.lines + kTaskWarps - 1) / kTaskWarps;
+  const int line_blocks = (p.patches.panels + kTaskWarps - 1) / kTaskWarps;
   const int tile = blockIdx.x % p.output_tiles, rest = blockIdx.x / p.output_tiles;
   const int line = rest % line_blocks * kTaskWarps + threadIdx.x / kWarp,
             split = rest / line_blocks;
-  if (line >= p.patches.lines) return;
+  if (line >= p.patches.panels) return;
   const int blocks = (p.outputs - tile * kOutputs + 15) / 16;
+
+  // In two parts a line is half of a panel of high parts, and the same half of the low ones.
+  const int in_slice = line % p.slice_panels, panel = line - in_slice + in_slice / kParts;
+  const int byte = (in_slice % kParts * 8 + lane_id() / 4) * sizeof(Fragment) / kParts;
+  const auto panel_at = [&](int part, int step) {
+    return p.patches.at(panel + part * p.slice_panels / 2, step * kStep);
+  };
 
   struct Operands {
     SixteenLines<F> patches;
@@ -104,11 +117,17 @@ __global__ void __launch_bounds__(kTaskWarps* kWarp, 1) product_kernel(const Pro
   };
   const auto load = [&](int step, Operands& to) {
     if (step >= p.steps) return;
-    const Fragment* patches = p.patches.at(step * kStep + lane_id() % 4, line, lane_id() / 4);
+
     const Fragment* values =
         p.values + (int64_t{step} * p.output_tiles + tile) * kBlocks * kParts * kWarp + lane_id();
 #pragma unroll
-    for (int e = 0; e < 4; ++e) to.patches.vectors[e] = load_read_only(patches + 4 * 8 * e);
+    for (int at = 0; at < 4 * kParts; ++at) {
+      using Part = Pack<uint32_t, 4 / kParts>;
+      const int e = at % 4, part = at / 4;
+      const Part words = load_read_only(
+          reinterpret_cast<const Part*>(panel_at(part, step) + swizzled(depth_of(e), byte)));
+      for (int n = 0; n < 4 / kParts; ++n) to.patches.vectors[e].at[2 * part + n] = words.at[n];
+    }
 #pragma unroll
     for (int at = 0; at < kBlocks * kParts; ++at) {
       if (at / kParts < blocks)
@@ -127,7 +146,7 @@ __global__ void __launch_bounds__(kTaskWarps* kWarp, 1) product_kernel(const Pro
       operands[side].patches.take(b);
       load(step + p.splits, operands[1 - side]);
       if (const int far = step + kPrefetchSteps * p.splits; far < p.steps)
-        prefetch(p.patches.at(far * kStep, line, 0) + 4 * lane_id());
+        prefetch(panel_at(in_slice % kParts, far) + 64 * lane_id());
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         if (block >= blocks) break;
@@ -139,7 +158,7 @@ __global__ void __launch_bounds__(kTaskWarps* kWarp, 1) product_kernel(const Pro
   }
 
   using Quad = Pack<float, 4>;
-  const int64_t task = (int64_t{split} * p.output_tiles + tile) * p.patches.lines + line;
+  const int64_t task = (int64_t{split} * p.output_tiles + tile) * p.patches.panels + line;
   Quad* out = reinterpret_cast<Quad*>(p.sums) + task * kBlocks * F::kVectorChannels * kWarp;
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
@@ -172,11 +191,11 @@ struct StoreSums {
     constexpr int kValues = Format<F::kParts, 4>::kVectorChannels;
     const int i = at % 4, lane = at / 4 % kWarp, value = at / (4 * kWarp) % kValues;
     const auto block = static_cast<unsigned>(at / (4 * kWarp * kValues));
-    const int line = block / kBlocks % lines, slice = line / (4 * F::kWords);
+    const int line = block / kBlocks % lines, slice = line / SliceLayout<F>::kPanels;
     const int output =
         block / kBlocks / lines * kOutputs + block % kBlocks * 16 + i / 2 * 8 + lane / 4;
-    const Element element = Slice<F>::element(line % 4 * 8 + lane % 4 * 2 + i % 2,
-                                              line / 4 % F::kWords * kValues + value);
+    const Element element = SliceLayout<F>::element(
+        (line % SliceLayout<F>::kPanels * 8 + lane % 4 * 2 + i % 2) * kValues + value);
     const int cell = slice % tiles * kTileCells + element.cell;
     const int channel = slice / tiles * F::kGroupChannels + element.channel;
     if (cell >= cells || channel >= channels || output >= outputs) return;
@@ -196,8 +215,9 @@ FilterGradient::FilterGradient(const CudaContext& context, const SweepParams& p,
       steps_(ceil_div(p.plan.chunk_rows, p.plan.fused.block_rows) * p.plan.fused.block_rows /
              kStep),
       output_tiles_(static_cast<int>(ceil_div(p.outputs, kOutputs))) {
-  patches.lines = slices * 4 * p.plan.fused.words;
-  const int64_t blocks = ceil_div(patches.lines, kTaskWarps) * output_tiles_;
+  patches.panels = slices * 4 * p.plan.fused.words;
+  patches.rows = static_cast<int>(steps_ * kStep);
+  const int64_t blocks = ceil_div(patches.panels, kTaskWarps) * output_tiles_;
   splits_ = greater<int64_t>(1, lesser(context.chip.multiprocessors / blocks, steps_ / 8));
 }
 
@@ -220,16 +240,17 @@ void FilterGradient::add(const MappedEdges& m, int64_t first, int64_t size) cons
                                            static_cast<const T*>(p_.row_values), outputs,
                                            output_tiles_ * kBlocks, p_.redone, exponents, values_});
     launch(context_, product_kernel<F::kParts>,
-           {ceil_div(patches.lines, kTaskWarps) * output_tiles_ * splits_, kTaskWarps * kWarp},
-           Product{patches, values_, sums_, outputs, output_tiles_, splits_, steps, first > 0});
+           {ceil_div(patches.panels, kTaskWarps) * output_tiles_ * splits_, kTaskWarps * kWarp},
+           Product{patches, values_, sums_, outputs, output_tiles_, splits_, steps,
+                   SliceLayout<F>::kPanels, first > 0});
   });
 }
 
 void FilterGradient::store(const MappedEdges& m, const ScaledPoints& points) const {
-  const int64_t count = int64_t{output_tiles_} * patches.lines * task_sums();
+  const int64_t count = int64_t{output_tiles_} * patches.panels * task_sums();
   dispatch_format(p_.column_values.dtype, p_.plan.fused, [&]<class T, class F>(T, F) {
     for_each(context_, count,
-             StoreSums<T, F>{sums_, splits_, count, patches.lines, m.tiling.tiles,
+             StoreSums<T, F>{sums_, splits_, count, patches.panels, m.tiling.tiles,
                              p_.geometry.cells(), p_.column_values.channels, p_.outputs,
                              points.channel_exponents, exponents, p_.filter_result});
   });

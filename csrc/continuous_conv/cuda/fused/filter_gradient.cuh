@@ -3,18 +3,18 @@
 #pragma once
 
 #include "continuous_conv/cuda/fused/patches.cuh"
+#include "continuous_conv/cuda/fused/product.cuh"
 
 namespace torch_ops::continuous_conv::fused {
 
-// A patch is a number of lines in Format<parts, 4>. Line 4 v + l / 8 of a slice holds the v-th
-// vector of lane l.
+// A copy of the panels of product.cuh, those of all slices.
 struct StoredPatches {
-  Fragment* vectors;  // [rows / 16, lines, 16 rows, 8]; null if they are not wanted
-  int lines;
+  char* bytes;  // [panels, rows, 128]; null if they are not wanted
+  int panels;
+  int rows;
 
-  __device__ Fragment* at(uint32_t row, uint32_t line, uint32_t vector) const {
-    return vectors +
-           ((row / kStep * lines + line) * (kStep * 8) + (first_vector(row % kStep, 4) ^ vector));
+  __device__ char* at(int panel, int row) const {
+    return bytes + (int64_t{panel} * rows + row) * kLineBytes;
   }
 };
 
@@ -23,10 +23,10 @@ class FilterGradient {
   FilterGradient(const CudaContext&, const SweepParams&, int slices);
 
   void lay_out(const auto& place) {
-    place(patches.vectors, steps_ * patches.lines * kStep * 8);
-    place(exponents, p_.outputs);
+    place(patches.bytes, int64_t{patches.panels} * patches.rows * kLineBytes);
+
     place(values_, steps_ * output_tiles_ * 4 * p_.plan.fused.parts * kWarp);
-    place(sums_, int64_t{splits_} * output_tiles_ * patches.lines * task_sums());
+    place(sums_, int64_t{splits_} * output_tiles_ * patches.panels * task_sums());
   }
 
   // Between map_edges and the first chunk.

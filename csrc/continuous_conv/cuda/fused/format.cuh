@@ -114,7 +114,7 @@ __device__ Pack<uint32_t, kParts> split(float first, float second) {
 
 // sums += a b, with both as mma.sync takes them. Tensor cores truncate as they add, so for
 // float32's accuracy the small products go first, and the total is added with rounding.
-template <int kParts>
+template <bool kFromZero = false, int kParts>
 __device__ void add_product(float (&sums)[4], const Fragment (&a)[kParts],
                             const uint32_t (&b)[kParts][2]) {
   if constexpr (kParts == 1) {
@@ -124,13 +124,13 @@ __device__ void add_product(float (&sums)[4], const Fragment (&a)[kParts],
     mma<Half>(product, a[1], b[0]);
     mma<Half>(product, a[0], b[1]);
     mma<Half>(product, a[0], b[0]);
-    for (int i = 0; i < 4; ++i) sums[i] += product[i];
+    for (int i = 0; i < 4; ++i) sums[i] = kFromZero ? product[i] : sums[i] + product[i];
   }
 }
 
 // Sixteen lines as the right operand of products whose depth runs over the lines. With lane =
-// 4 group + member, a lane holds vector `group` of lines member, 4 + member, 8 + member and
-// 12 + member. Those are mma.sync's depths 2 member + {0, 1, 8, 9}.
+// 4 group + member, a lane holds vector `group` of the lines at mma.sync's depths
+// 2 member + {0, 1, 8, 9}.
 template <class F>
 struct SixteenLines {
   typename F::Words vectors[4];

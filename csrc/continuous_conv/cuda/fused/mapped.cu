@@ -21,7 +21,7 @@ __device__ Item item_at(const MapParams& p, int64_t n) {
   const bool is_piece = p.piece > 0 && n >= g.lists.rows;
   const int64_t cut = (n - g.lists.rows) * p.piece;
   const int64_t i = is_piece ? g.lists.row_of(cut) : Chunk{p.order, 0, 0}[n];
-  if (i < 0) return {-1, 0, 0, kNoEdges};
+  if (i < 0) return {-1, kNoEdges};
   Row row = p.piece > 0 ? g.lists.row(i) : g.short_row(i);
   if (p.piece > 0 && row.size() > p.piece) {
     const int64_t boundary = is_piece ? cut + p.piece : ceil_div(row.begin, p.piece) * p.piece;
@@ -29,8 +29,8 @@ __device__ Item item_at(const MapParams& p, int64_t n) {
   } else if (is_piece) {
     row.end = row.begin;
   }
-  return {static_cast<int32_t>(i), static_cast<int32_t>(row.begin),
-          static_cast<int32_t>(row.size()), row.valid ? kNoEdges : kBroken};
+  return {static_cast<int32_t>(i), row.valid ? kNoEdges : kBroken, static_cast<int32_t>(row.begin),
+          static_cast<int32_t>(row.size())};
 }
 
 struct MappedEdge {
@@ -45,33 +45,54 @@ struct Sizes {
   float factor = 0;  // the greatest
 };
 
+// A warp's shared memory.
+template <int kParts>
+struct Staging {
+  uint64_t members[2][kBins];  // a bit for each edge of an item's batch
+  Record<kParts> records[2 * kBatch];
+  uint32_t vectors[2 * kBatch];
+};
+
 template <int kParts, bool kNumbered>
 struct Mapper {
   const MapParams& p;
   const Geometry& g;
   const ScaledPoints& points;
   FilterGrid<float> grid;
-  uint64_t* members;  // [kBins], in shared memory: a bit for each edge of the batch
-  Item item;
+  Staging<kParts>& staging;
+  uint64_t* members = staging.members[lane_id() / kLanes];
+  Item item, next_item;
+  Link links[kRounds];  // of the next batch
   Vector<float> centre;
   int most;  // the greater size of the warp's two items
 
   __device__ static int member() { return threadIdx.x % kLanes; }
 
-  // Edges `first + member + 16 round`. All loads of a kind start before any is used.
-  __device__ void map(int first, MappedEdge (&edges)[kRounds], Sizes& sizes) const {
+  // Lanes past the end repeat the last edge, which spares a branch.
+  __device__ static uint32_t edge_at(const Item& of, int first, int round) {
+    return max(of.begin + min(first + round * kLanes + member(), of.size - 1), 0);
+  }
+
+  __device__ void fetch_links(const Item& of, int first) {
+#pragma unroll
+    for (int r = 0; r < kRounds; ++r) {
+      links[r] = fetch_link(g, edge_at(of, first, r));
+      links[r].weight_at = static_cast<uint32_t>(links[r].weight_at);
+    }
+  }
+
+  // Edges `first + member + 16 round`. All loads start before any is used, with those of the next
+  // batch's links.
+  __device__ void map(int first, bool is_last_pass, MappedEdge (&edges)[kRounds], Sizes& sizes) {
     const Tiling& tiling = p.out.tiling;
-    // Lanes past the end repeat the last edge, which spares a branch.
     const auto number = [&](int r) { return first + r * kLanes + member(); };
-    const auto k = [&](int r) -> uint32_t {
-      return max(item.begin + min(number(r), item.size - 1), 0);
-    };
-    Link links[kRounds];
     AnchoredEdge fetched[kRounds];
 #pragma unroll
-    for (int r = 0; r < kRounds; ++r) links[r] = fetch_link(g, k(r));
-#pragma unroll
-    for (int r = 0; r < kRounds; ++r) fetched[r] = points.fetch(g, links[r], k(r));
+    for (int r = 0; r < kRounds; ++r)
+      fetched[r] = points.fetch(g, links[r], edge_at(item, first, r));
+    const bool goes_on = first + kBatch < most;
+    fetch_links(goes_on || !is_last_pass ? Item(item) : Item(next_item),
+                goes_on ? first + kBatch : 0);
     __syncwarp();
     members[member()] = 0;
     __syncwarp();
@@ -110,33 +131,32 @@ struct Mapper {
                                               : ilog2(sum) + 1;
   }
 
-  __device__ void write(const MappedEdge& edge, uint32_t at, int number, float scale) const {
+  __device__ Record<kParts> record_of(const MappedEdge& edge, int number, float scale) const {
     const auto& [t, weight] = edge.sample;
-    p.out.vectors[at] = first_vector(edge.point, p.words);
     if constexpr (kParts == 2) {
-      *p.out.record<2>(at) = {t, kNumbered ? __int_as_float(number) : scale * weight};
+      return {t, kNumbered ? __int_as_float(number) : scale * weight};
     } else {
       // A slope depends on the side of a cell's centre, which rounding up could change.
       const auto fixed = [origin = p.out.origin<1>()](float x) {
         return __float_as_uint(kNumbered ? __fadd_rd(x, origin) : x + origin);
       };
-      *p.out.record<1>(at) = {
-          __byte_perm(fixed(t.x), fixed(t.y), 0x5410),
-          __byte_perm(fixed(t.z), kNumbered ? number : Half(scale * weight).bits, 0x5410)};
+      return {__byte_perm(fixed(t.x), fixed(t.y), 0x5410),
+              __byte_perm(fixed(t.z), kNumbered ? number : Half(scale * weight).bits, 0x5410)};
     }
   }
 
   // Writes the item's edges from `room` on, and where its keys start, and returns its exponent.
   // Lane b counts for bin b. An item of several batches is mapped twice, first to count.
-  __device__ int place(uint32_t room, uint32_t* starts) const {
+  __device__ int place(uint32_t room, uint32_t* starts) {
     Sizes sizes;
     int total = 0, exponent = 0;
     uint32_t next = 0;
+    const uint32_t both = __shfl_sync(kAllLanes, room, 0);  // the two items' room is one
     for (int pass = most > kBatch ? 0 : 1; pass < 2; ++pass) {
       int first = 0;
       do {
         MappedEdge edges[kRounds];
-        map(first, edges, sizes);
+        map(first, pass == 1, edges, sizes);
         const int count = __popcll(members[member()]);
         if (pass == 0 || most <= kBatch) total += count;
         if (pass == 0) continue;
@@ -161,31 +181,35 @@ struct Mapper {
           const uint32_t earlier = (1U << number % 32) - 1;
           const int rank =
               r < 2 ? __popc(all.x & earlier) : __popc(all.x) + __popc(all.y & earlier);
-          write(edges[r], start + rank, first + number, scale);
+          const uint32_t at = start + rank, vector = first_vector(edges[r].point, p.words);
+          const Record<kParts> record = record_of(edges[r], first + number, scale);
+          if (most <= kBatch) {
+            staging.vectors[at - both] = vector, staging.records[at - both] = record;
+          } else {
+            p.out.vectors[at] = vector, *p.out.record<kParts>(at) = record;
+          }
         }
         next += count;
       } while ((first += kBatch) < most);
+    }
+    // Scattered stores would cost L2 three times as many sectors.
+    const int staged =
+        most <= kBatch ? item.size + __shfl_xor_sync(kAllLanes, item.size, kLanes) : 0;
+    __syncwarp();
+#pragma unroll
+    for (int at = lane_id(); at - lane_id() < 2 * kBatch; at += kWarp) {
+      if (at < staged)
+        p.out.vectors[both + at] = staging.vectors[at],
+                             *p.out.record<kParts>(both + at) = staging.records[at];
     }
     return exponent;
   }
 };
 
-// Brings the start of an item's indices and weights into L2.
-__device__ void prefetch_item(const Geometry& g, const Item& item) {
-  const auto prefetch_array = [&](const void* array, int bytes) {
-    const char* first = static_cast<const char*>(array) + int64_t{item.begin} * bytes;
-#pragma unroll 1
-    for (int at = 0; at < min(item.size, kBatch) * bytes; at += 64) prefetch(first + at);
-  };
-  prefetch_array(g.lists.index.data, g.lists.index.wide ? 8 : 4);
-  if (g.weights == nullptr) return;
-  g.weight_order != nullptr ? prefetch_array(g.weight_order, 8) : prefetch_array(g.weights, 4);
-}
-
 template <int kParts, bool kNumbered, bool kUsual>
-__global__ void __launch_bounds__(kThreads, 6)
+__global__ void __launch_bounds__(kThreads, 5)
     map_edges_kernel(const __grid_constant__ MapParams p, int warp_items) {
-  __shared__ uint64_t members[kThreads / kLanes][kBins];
+  __shared__ Staging<kParts> staging[kThreads / kWarp];
   Geometry g = p.geometry;
   ScaledPoints points = p.points;
   if constexpr (kUsual) assume_usual(g, points);
@@ -199,7 +223,7 @@ __global__ void __launch_bounds__(kThreads, 6)
       static_cast<int>(__shfl_sync(kAllLanes, lesser<int64_t>(warp_items, p.out.count - top), 0));
   if (items <= 0) return;
   Item own = lane_id() < items ? item_at(p, top + lane_id()) : Item{-1};
-  prefetch_item(g, own);
+
   const Vector<float> centre = own.size > 0 ? row_position<float>(g, own.row) : Vector<float>{};
 
   const int end = scan_lanes(own.size, lane_id());
@@ -209,24 +233,38 @@ __global__ void __launch_bounds__(kThreads, 6)
   if (own.size > 0 && room + own.size > g.lists.entries) own.size = 0, own.exponent = kRedone;
 
   Mapper<kParts, kNumbered> mapper{p, g, points, FilterGrid<float>(g),
-                                   members[threadIdx.x / kLanes]};
+                                   staging[threadIdx.x / kWarp]};
+  const auto item_of = [&](int pair) {
+    const auto from = [&](int value) {
+      return __shfl_sync(kAllLanes, value, pair + lane_id() / kLanes);
+    };
+    return Item{from(own.row), 0, from(own.begin), from(own.size)};
+  };
+  mapper.next_item = item_of(0);
+  bool has_links = false;
   for (int pair = 0; pair < items; pair += 2) {
     const int r = pair + lane_id() / kLanes;
     const auto from = [&](auto value) { return __shfl_sync(kAllLanes, value, r); };
-    mapper.item = {from(own.row), from(own.begin), from(own.size)};
+    mapper.item = mapper.next_item, mapper.next_item = item_of(pair + 2);
     mapper.most = greatest_of_lanes(mapper.item.size);
     uint32_t* starts = r < items ? p.out.starts_of(top + r) : nullptr;
     if (mapper.most == 0) {
       if (r < items && mapper.member() <= p.out.tiling.keys) starts[mapper.member()] = 0;
+      has_links = false;
       continue;
     }
+    if (!has_links) mapper.fetch_links(mapper.item, 0);
+    has_links = true;
     mapper.centre = {from(centre.x), from(centre.y), from(centre.z)};
     const int exponent = __shfl_sync(
         kAllLanes, mapper.place(from(static_cast<uint32_t>(room)), starts), lane_id() % 2 * kLanes);
     if (lane_id() / 2 == pair / 2 && own.size > 0) own.exponent = exponent;
   }
   if (lane_id() >= items) return;
-  if (!kNumbered && own.row >= 0) p.redone[own.row] = own.exponent == kRedone;
+  if (!kNumbered && own.row >= 0)
+    p.redone[own.row] =
+        own.exponent == kRedone ||
+        (own.exponent != kBroken && is_something(own.exponent + *p.filter_exponent));
   if (own.exponent == kRedone) own.exponent = kNoEdges;
   p.out.items[top + lane_id()] = own;
 }
@@ -236,7 +274,7 @@ __global__ void __launch_bounds__(kThreads, 6)
 void map_edges(const CudaContext& context, const MapParams& p) {
   const auto warp_items = static_cast<int>(
       2 *
-      greater<int64_t>(1, lesser<int64_t>(8, p.out.count / (128 * context.chip.multiprocessors))));
+      greater<int64_t>(1, lesser<int64_t>(15, p.out.count / (160 * context.chip.multiprocessors))));
   const auto run = [&]<int kParts, bool kNumbered>() {
     launch(context,
            is_usual(p.geometry, p.points) ? map_edges_kernel<kParts, kNumbered, true>

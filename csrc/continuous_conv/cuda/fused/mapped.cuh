@@ -14,8 +14,8 @@ namespace torch_ops::continuous_conv::fused {
 
 constexpr int kTileCells = kFusedTileCells;
 constexpr int kStep = 16;
-constexpr int kBins = 16;   // of the sort: keys, times up to four banks
-constexpr int kWarps = 16;  // of a block that makes patches. Warp w has its rows w, w + 16, ...
+constexpr int kBins = 16;            // of the sort: keys, times up to four banks
+constexpr float kWhole = 0x1.8p23F;  // near which floats are integers
 
 // Cells are numbered along x, then y, then z, and a line along x may be padded.
 struct Tiling {
@@ -26,6 +26,7 @@ struct Tiling {
   int key_shift;   // 1 where two planes share a key
   int keys;
   int bank_bits;
+  float length_x, length_y;
   float inverse_x, inverse_y, inverse_plane;
 
   Tiling(const Geometry& g, int line_multiple)
@@ -41,6 +42,8 @@ struct Tiling {
         bank_bits(4 * keys <= kBins   ? 2
                   : 2 * keys <= kBins ? 1
                                       : 0),
+        length_x(size[0]),
+        length_y(size[1]),
         inverse_x(1.0F / size[0]),
         inverse_y(1.0F / size[1]),
         inverse_plane(1.0F / ((axis > 0 ? size[0] : 1) * (axis > 1 ? size[1] : 1))) {}
@@ -52,6 +55,15 @@ struct Tiling {
   __device__ Vector<int> place_of(int cell) const {
     const int line = quotient(cell, inverse_x), z = quotient(line, inverse_y);
     return {cell - line * size[0], line - z * size[1], z};
+  }
+
+  // The same in floats, without the slow conversions.
+  __device__ Vector<float> centre_of(float cell, float origin) const {
+    const auto quotient = [](float n, float inverse) {
+      return __fmaf_rd(n + 0.5F, inverse, kWhole) - kWhole;
+    };
+    const float line = quotient(cell, inverse_x), z = quotient(line, inverse_y);
+    return {origin + (cell - line * length_x), origin + (line - z * length_y), origin + z};
   }
 
   // The keys [x, y) of the edges that can touch a tile.
@@ -69,10 +81,10 @@ constexpr int kBroken = -4 * kNothing;
 
 // A row of the lists, or for the edges' gradients a piece of one.
 struct alignas(16) Item {
-  int32_t row;  // or -1
+  int32_t row;       // or -1
+  int32_t exponent;  // patch = scaled patch x 2^(channel's exponent + this - kTop)
   int32_t begin;
   int32_t size;
-  int32_t exponent;  // patch = scaled patch x 2^(channel's exponent + this - kTop)
 };
 
 // An edge's grid coordinates, then its scaled weight or its number in its item. In one part each
@@ -82,7 +94,7 @@ using Record = std::conditional_t<kParts == 1, uint2, Sample<float>>;
 
 struct MappedEdges {
   Tiling tiling;
-  int fraction_bits;
+  uint32_t carrier;   // a power of two, above which a float's last 16 bits are a fixed-point number
   int count;          // of items
   Item* items;        // [count], in the order of the visit
   uint32_t* starts;   // [count, keys + 1]: where each key's edges begin in the arrays below
@@ -92,11 +104,13 @@ struct MappedEdges {
 
   MappedEdges(const Geometry& g, int line_multiple, int64_t count)
       : tiling(g, line_multiple),
-        fraction_bits(13),
+
         count(static_cast<int>(count)),
         none(static_cast<uint32_t>(g.lists.entries)) {
+    int fraction_bits = 13;
     while ((greater(greater(g.size[0], g.size[1]), g.size[2]) + 1) << fraction_bits >= 1 << 16)
       --fraction_bits;
+    carrier = (127 + 23 - fraction_bits) << 23;
   }
 
   void lay_out(const auto& place, int parts) {
@@ -115,19 +129,16 @@ struct MappedEdges {
     return reinterpret_cast<Record<kParts>*>(records) + edge;
   }
 
-  // Under this power of two, a float's last 16 bits are a fixed-point number.
-  __device__ uint32_t carrier() const { return (127 + 23 - fraction_bits) << 23; }
-
   // What coordinates() gives at the centre of the first cell.
   template <int kParts>
   __device__ float origin() const {
-    return kParts == 1 ? __uint_as_float(carrier()) + 1 : 0;
+    return kParts == 1 ? __uint_as_float(carrier) + 1 : 0;
   }
 
   __device__ Vector<float> coordinates(const Sample<float>& record) const { return record.t; }
   __device__ Vector<float> coordinates(uint2 record) const {
     const auto carried = [&](uint32_t word, int selector) {
-      return __uint_as_float(__byte_perm(word, carrier(), selector));
+      return __uint_as_float(__byte_perm(word, carrier, selector));
     };
     return {carried(record.x, 0x7610), carried(record.x, 0x7632), carried(record.y, 0x7610)};
   }
@@ -153,6 +164,8 @@ struct MapParams {
   // includes rows whose points would drown all others in the filter's gradient.
   bool* redone;
   bool spares_outliers;
+  // Rows also start as redone, until sweep.cu trusts them, if this is something.
+  const int32_t* filter_exponent;
 
   // For the edges' gradients, where this is positive: longer rows are cut at its multiples, and
   // item `rows + m` starts at the m-th.
@@ -161,24 +174,25 @@ struct MapParams {
 
 void map_edges(const CudaContext&, const MapParams&);
 
-// The next four edges of each quarter of a range, in the warp's row number `row`. An empty range
+// The next four edges of each quarter of a range, in the warp's visit number `visit`. A visit
+// is that of a row, for one slice. An empty range
 // has one empty step.
 struct Step {
   uint32_t at, end;
   int quarter;  // its size
   int left;     // in the first quarter
-  int row;
+  int visit;
 
-  __device__ static Step first(uint2 range, int row) {
-    const auto quarter = static_cast<int>((range.y - range.x + 3) / 4);
-    return {range.x, range.y, quarter, quarter, row};
+  __device__ static Step first(uint2 range, int visit) {
+    const auto quarter = static_cast<int>((range.y + 3) / 4);
+    return {range.x, range.x + range.y, quarter, quarter, visit};
   }
 
-  // range_of(row) gives a row's first edge and its end.
+  // range_of(visit) gives a visit's first edge and their number.
   template <class RangeOf>
   __device__ Step next(const RangeOf& range_of) const {
-    if (left > 4) return {at + 4, end, quarter, left - 4, row};
-    return first(range_of(row + 1), row + 1);
+    if (left > 4) return {at + 4, end, quarter, left - 4, visit};
+    return first(range_of(visit + 1), visit + 1);
   }
 
   __device__ uint32_t edge(const MappedEdges& m, int of_quarter, int n) const {
@@ -187,29 +201,69 @@ struct Step {
   }
 };
 
-// The edges of a warp's rows that touch a tile. Lane r holds those of its r-th row.
-struct Ranges {
-  uint32_t begin = 0, end = 0;
+// A warp has `rows` rows, `stride` apart, in each of its
+// block's turns, and visits all of them for one slice before the next.
+struct Visits {
+  int first, last;  // the items of the launch
+  int block_rows;
+  int stride, rows;
+  int slices;
+  int tune = !getenv("NOPF");  // TUNE
 
-  __device__ Ranges(const MappedEdges& m, bool exists, int item, int tile) {
-    const uint32_t* starts = m.starts_of(item);
-    const int2 keys = m.tiling.keys_of(tile);
-    load_if(exists, starts + keys.x, begin);
-    load_if(exists, starts + keys.y, end);
+  __device__ int turns() const {
+    const unsigned each = gridDim.x * block_rows;
+    return (last - top(0) + each - 1) / each;
+  }
+  __device__ int top(int turn) const {
+    return first + (blockIdx.x + turn * gridDim.x) * block_rows;
+  }
+};
+
+// The ranges of a warp's next visits: lane v % 32 has the first edge of visit v, and their number.
+class Ranges {
+ public:
+  // To hold at least 16 from this visit on. It also brings what those read into L2, since a load
+  // from memory holds up the loads of all other warps.
+  template <class F>
+  __device__ void slide(const MappedEdges& m, const ScaledPoints& points, const Visits& v, int warp,
+                        int visit) {
+    constexpr int kHalf = kWarp / 2;
+#pragma unroll 1
+    for (end_ = max(end_, visit & -kHalf); end_ < visit + kHalf; end_ += kHalf) {
+      const unsigned own = end_ + lane_id() % kHalf, count = own / v.rows, turn = count / v.slices;
+      const unsigned slice = count - turn * v.slices, group = slice / m.tiling.tiles;
+      const int tile = slice - group * m.tiling.tiles;
+      const int item = v.top(turn) + warp + (own - count * v.rows) * v.stride;
+      const uint32_t* starts = m.starts_of(item);
+      const int2 keys = m.tiling.keys_of(tile);
+      uint32_t begin = 0, end = 0, row = ~0U;
+      load_if(item < v.last, starts + keys.x, begin);
+      load_if(item < v.last, starts + keys.y, end);
+      load_if(item < v.last, reinterpret_cast<const uint32_t*>(&m.items[item].row), row);
+      if ((lane_id() ^ end_) % kWarp < kHalf) begin_ = begin, size_ = end - begin;
+
+      const int later = item + 2 * gridDim.x * v.block_rows;
+      if (later < v.last && slice == 0) prefetch(m.starts_of(later)), prefetch(m.items + later);
+#pragma unroll
+      for (int n = 0; n < 2 * F::kParts; ++n) {
+        const uint32_t edge = min(begin + (2 * n + lane_id() / kHalf) * kStep / F::kParts, end - 1);
+        if (begin < end && group == 0)
+          prefetch(m.record<F::kParts>(edge)), prefetch(m.vectors + edge);
+      }
+      // In a convolution of a cloud with itself, each point is needed near its own row.
+      if (row < points.count && tile == 0 && group < points.groups && v.tune)
+        prefetch(points.group<F>(group) + 8 * row);
+    }
   }
 
-  __device__ uint2 operator()(int row) const {
-    return {__shfl_sync(kAllLanes, begin, row), __shfl_sync(kAllLanes, end, row)};
+  __device__ uint2 operator()(int visit) const {
+    const bool is_own = lane_id() == visit % unsigned{kWarp};
+    return {greatest_of_lanes(is_own ? begin_ : 0), greatest_of_lanes(is_own ? size_ : 0)};
   }
 
-  // Brings their start into L2, eight lanes to a row.
-  template <int kParts>
-  __device__ void prefetch_edges(const MappedEdges& m) const {
-    const uint2 range = (*this)(lane_id() / 8);
-    const uint32_t edge = range.x + lane_id() % 8 * 8 / kParts;
-    if (edge < range.y) prefetch(m.vectors + edge);
-    if (edge < range.y) prefetch(m.record<kParts>(edge));
-  }
+ private:
+  uint32_t begin_ = 0, size_ = 0;
+  int end_ = 0;
 };
 
 }  // namespace torch_ops::continuous_conv::fused

@@ -12,7 +12,7 @@ struct Element {
   int channel;
 };
 
-// A lane's part of a slice. The slice keeps this order, in shared memory and beyond.
+// A lane's part of a slice.
 template <class F>
 struct Slice {
   static constexpr int kLaneValues = 4 * F::kVectorChannels;
@@ -33,6 +33,24 @@ struct Slice {
   }
 };
 
+// In shared memory and beyond, each part of a slice is pieces of the lanes' values: the first of
+// all lanes, then the second, and so on.
+template <class F>
+struct SliceLayout {
+  static constexpr int kPieceValues = lesser(8, Slice<F>::kLaneValues);
+  static constexpr int kPieces = Slice<F>::kLaneValues / kPieceValues;
+  static constexpr int kDepth = kWarp * Slice<F>::kLaneValues;
+  static constexpr int kPanels = 4 * F::kWords;  // of 128 bytes in each row
+  static_assert(kDepth == kTileCells * F::kGroupChannels &&
+                128 * kPanels == 2 * F::kParts * kDepth);
+
+  __device__ static Element element(int depth) {
+    const int piece = depth / (kWarp * kPieceValues);
+    return Slice<F>::element(depth / kPieceValues % kWarp,
+                             piece * kPieceValues + depth % kPieceValues);
+  }
+};
+
 // The interpolation weights of a step. With lane = 4 group + member, a lane works out cells
 // 4 member to 4 member + 3 of two edges, and a transposition hands them to the lanes that need
 // them. With kWholeLines those cells are in one line along x.
@@ -43,10 +61,9 @@ struct Weights {
   Sample<float> edges[2];                     // also from there
 
   __device__ void aim(const MappedEdges& m, int tile) {
+    const float cell = tile * kTileCells + lane_id() % 4 * 4;
     const auto centre = [&](int c) {
-      const Vector<int> place = m.tiling.place_of(tile * kTileCells + lane_id() % 4 * 4 + c);
-      const float origin = m.origin<kParts>();
-      return Vector<float>{origin + place.x, origin + place.y, origin + place.z};
+      return m.tiling.centre_of(c == 0 ? cell : cell + c, m.origin<kParts>());
     };
     first = centre(0);
 #pragma unroll
@@ -88,83 +105,98 @@ struct Weights {
 template <class F, bool kWholeLines>
 class SliceMaker {
  public:
-  // Ranges are in shared memory: one for each of the warp's `rows` rows, and then the first of the
-  // ranges that follow.
-  __device__ SliceMaker(const MappedEdges& m, int rows, const uint2* first)
-      : m_(m), rows_(rows), later_(Step::first(*first, 0)) {
+  __device__ SliceMaker(const MappedEdges& m, const ScaledPoints& points, const Visits& visits,
+                        int warp)
+      : m_(m), points_(points), visits_(visits), warp_(warp) {
+    asm volatile("" : "+r"(lane_));  // or it is read anew in each step
+    ranges_.slide<F>(m, points, visits, warp, 0);
+    step();
     fetch_edges();
-  }
-
-  __device__ void start(const typename F::Words* lines, int tile, const uint2* ranges) {
-    lines_ = lines, ranges_ = ranges;
-    weights_.aim(m_, tile);
-    later_.row = 0;
     step();
     advance();
   }
 
-  // Calls finish(row, slice) for each row.
-  template <class Finish>
-  __device__ void sum(const Finish& finish) {
-#pragma unroll 1
-    for (int row = 0; row < rows_; ++row) {
-      Slice<F> slice{};
-      for (bool goes_on = true; goes_on;) {
-        typename SixteenLines<F>::Columns b;
-        features_.take(b);
-#pragma unroll
-        for (int c = 0; c < F::kVectorChannels; ++c) add_product(slice.sums[c], a_, b[c]);
-        goes_on = fetched_row_ == row;
-        if (fetched_row_ < rows_) advance();
-      }
-      finish(row, slice);
+  // That of the next visit.
+  __device__ Slice<F> next() {
+    Slice<F> slice;
+    const int visit = visit_++;
+    ranges_.slide<F>(m_, points_, visits_, warp_, visit);
+    add_step<true>(slice);
+    for (;;) {
+      const bool goes_on = fetched_visit_ == visit;
+      advance();
+      if (!goes_on) return slice;
+      add_step<false>(slice);
     }
   }
 
  private:
-  __device__ void step() {
-    later_ = later_.next([&](int row) { return ranges_[row]; });
+  template <bool kFirst>
+  __device__ void add_step(Slice<F>& slice) const {
+    typename SixteenLines<F>::Columns b;
+    features_.take(b);
+    if constexpr (kFirst) slice = {};
+#pragma unroll
+    for (int c = 0; c < F::kVectorChannels; ++c) add_product<kFirst>(slice.sums[c], a_, b[c]);
   }
+
+  __device__ void step() { later_ = later_.next(ranges_); }
 
   // Lane 4 group + member has edges group % 2 and group % 2 + 2 of quarter group / 2.
   __device__ void fetch_edges() {
     uint32_t edges[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      edges[half] = later_.edge(m_, lane_id() / 8, lane_id() / 4 % 2 + 2 * half);
+      edges[half] = later_.edge(m_, lane_ / 8, lane_ / 4 % 2 + 2 * half);
       records_[half] = load_read_only(m_.record<F::kParts>(edges[half]));
     }
-    vector_ = load_read_only(m_.vectors + (lane_id() % 2 == 0 ? edges[0] : edges[1]));
-    fetched_row_ = later_.row, fetched_left_ = later_.left;
+    vector_ = load_read_only(m_.vectors + (lane_ % 2 == 0 ? edges[0] : edges[1]));
+    fetched_visit_ = later_.visit, fetched_left_ = later_.left;
   }
 
   // Starts all loads at once, since a use of any waits for all, and works while they last.
   __device__ void advance() {
+    if (fetched_visit_ == slice_end_) {
+      slice_end_ += visits_.rows;
+      if (++tile_ == m_.tiling.tiles)
+        tile_ = 0, group_ = group_ + 1 < points_.groups ? group_ + 1 : 0;
+      lines_ = points_.group<F>(group_);
+      weights_.aim(m_, tile_);
+    }
 #pragma unroll
     for (int e = 0; e < 4; ++e) {
-      const uint32_t first = __shfl_sync(kAllLanes, vector_, lane_id() % 4 * 8 + e % 2 * 4 + e / 2);
+      const uint32_t first = __shfl_sync(kAllLanes, vector_, lane_ % 4 * 8 + e % 2 * 4 + e / 2);
       features_.vectors[e] = {};
       if (e == 0 || e < fetched_left_)
-        features_.vectors[e] = load_read_only(lines_ + (first ^ lane_id() / 4));
+        features_.vectors[e] = load_read_only(lines_ + (first ^ lane_ / 4));
     }
     weights_.take(m_, records_);
     fetch_edges();
-    if (later_.row < rows_) step();
+    step();
     weights_.fragments(a_);
   }
 
   const MappedEdges& m_;
-  int rows_;
+  const ScaledPoints& points_;
+  const Visits& visits_;
+  int warp_;
+  unsigned lane_ = lane_id();
+  int visit_ = 0;
+
+  // This step, and its slice.
+  SixteenLines<F> features_;
+  Fragment a_[F::kParts];
+  int slice_end_ = 0, tile_ = -1, group_ = 0;
   const typename F::Words* lines_;
-  const uint2* ranges_;
   Weights<F::kParts, kWholeLines> weights_;
 
-  SixteenLines<F> features_;  // of this step
-  Fragment a_[F::kParts];
-  uint32_t vector_;  // of the next
+  // The next.
+  uint32_t vector_;
   Record<F::kParts> records_[2];
-  int fetched_row_, fetched_left_;
-  Step later_;
+  int fetched_visit_, fetched_left_;
+
+  Step later_{.visit = -1};
+  Ranges ranges_;
 };
 
 }  // namespace torch_ops::continuous_conv::fused

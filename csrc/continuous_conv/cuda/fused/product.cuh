@@ -9,8 +9,8 @@
 namespace torch_ops::continuous_conv::fused {
 
 constexpr int kWarpgroup = 128;  // threads
-constexpr int kWarpgroups = 4;
-constexpr int kSide = 64;  // of a product's result
+
+constexpr int kSide = 64;  // the filter's lines in one product
 
 // The points' operand lies in panels, each with one line of every row. The 16-byte chunks of a line
 // are swizzled by its row, as wgmma wants them.
@@ -20,20 +20,21 @@ __device__ inline unsigned swizzled(unsigned row, unsigned byte) {
   return row * kLineBytes + (byte ^ row % 8 * 16);
 }
 
-// wgmma reads 64 rows, however many are used.
-TORCH_OPS_HD inline int panel_rows(bool has_wgmma, int rows) {
-  return has_wgmma ? kSide : rows;
-}
-
-__device__ inline int panel_bytes(int rows) {
+// wgmma reads all kRows rows, however many are used.
+template <int kRows>
+__device__ int panel_bytes(int rows) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  return panel_rows(true, rows) * kLineBytes;
+  return kRows * kLineBytes;
 #else
-  return panel_rows(false, rows) * kLineBytes;
+  return rows * kLineBytes;
 #endif
 }
 
-// Shows this thread's stores to the products that follow a barrier.
+inline int panel_bytes(const Chip& chip, int most_rows, int rows) {
+  return (chip.has_wgmma ? most_rows : rows) * kLineBytes;
+}
+
+// Shows the stores that came before it to the products that come after.
 __device__ inline void publish_panels() {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   fence_async_proxy();
@@ -43,6 +44,17 @@ __device__ inline void publish_panels() {
 // 64 of the filter's lines, 64 deep in one part or 32 deep in two, as the threads hold them.
 struct FilterBatch {
   Fragment steps[4][kWarpgroup];  // of 16 in depth: the high parts, then any low ones
+
+  __device__ void load(Fragment (&to)[4]) const {
+#pragma unroll
+    for (int s = 0; s < 4; ++s) {
+      // It would push the features out of L1.
+      asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(to[s].at[0]), "=r"(to[s].at[1]), "=r"(to[s].at[2]), "=r"(to[s].at[3])
+                   : "l"(__cvta_generic_to_global(&steps[s][threadIdx.x % kWarpgroup]))
+                   : "memory");
+    }
+  }
 
   // Stores the parts of a line's entries at an even depth and the next.
   template <int kParts>
@@ -58,8 +70,9 @@ constexpr int kBatchDepth = 64 / kParts;
 
 // In warp w of the warpgroup, at[4 j + 2 i + c] is the filter's line 16 w + 8 i + lane / 4 times
 // row 8 j + 2 (lane % 4) + c.
+template <int kRows>
 struct Sums {
-  float at[32];
+  float at[kRows / 2];
 
   __device__ static int line(int i) { return threadIdx.x / kWarp % 4 * 16 + 8 * i + lane_id() / 4; }
   __device__ static int row(int j, int c) { return 8 * j + lane_id() % 4 * 2 + c; }
@@ -87,7 +100,7 @@ struct Sums {
     if (!adds) memset(at, 0, sizeof(at));
     const int row = lane_id() / 16 * 8 + lane_id() % 8, byte = lane_id() / 8 % 2 * 16;
 #pragma unroll
-    for (int j = 0; j < 8; j += 2) {
+    for (int j = 0; j < kRows / 8; j += 2) {
       if (8 * j >= rows) break;
 #pragma unroll
       for (int s = 0; s < kSteps; ++s) {
@@ -107,24 +120,14 @@ struct Sums {
   }
 };
 
-// Calls use(n, batch) for `count` batches. The block meets at a barrier once the first
-// is on its way.
-template <class Use>
-__device__ void stream_filter(const FilterBatch* batches, int count, const Use& use) {
+// Calls use(n, batch) for `count` batches, and before that wait(), once the first is on its way.
+template <class Wait, class Use>
+__device__ void stream_filter(const FilterBatch* batches, int count, const Wait& wait,
+                              const Use& use) {
   const uint32_t zero = gridDim.y - 1;
   Fragment a[2][4];
-  const auto load = [&](int n, Fragment(&to)[4]) {
-#pragma unroll
-    for (int s = 0; s < 4; ++s) {
-      // It would push the features out of L1.
-      asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(to[s].at[0]), "=r"(to[s].at[1]), "=r"(to[s].at[2]), "=r"(to[s].at[3])
-                   : "l"(__cvta_generic_to_global(&batches[n].steps[s][threadIdx.x % kWarpgroup]))
-                   : "memory");
-    }
-  };
-  load(0, a[0]);
-  __syncthreads();
+  batches[0].load(a[0]);
+  wait();
 #pragma unroll 1
   for (int n = 0; n < count;) {
 #pragma unroll
@@ -132,10 +135,28 @@ __device__ void stream_filter(const FilterBatch* batches, int count, const Use& 
       if (side > 0 && n >= count) break;
       // A wait for this batch would include the next, if that had been started. So its address
       // depends on this one, by a zero that the compiler cannot see.
-      if (n + 1 < count) load(n + 1 + (a[side][3].at[3] & zero), a[1 - side]);
+      if (n + 1 < count) batches[n + 1 + (a[side][3].at[3] & zero)].load(a[1 - side]);
       use(n, a[side]);
     }
   }
+}
+
+// The same with kAhead in flight. Only in code without branches has each its own wait.
+template <int kCount, int kAhead, class Wait, class Use>
+__device__ void stream_filter(const FilterBatch* batches, const Wait& wait, const Use& use) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  Fragment a[kAhead][4];
+#pragma unroll
+  for (int n = 0; n < kAhead; ++n) batches[n].load(a[n]);
+  wait();
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+    use(n, a[n % kAhead]);
+    if (n + kAhead < kCount) batches[n + kAhead].load(a[n % kAhead]);
+  }
+#else
+  stream_filter(batches, kCount, wait, use);
+#endif
 }
 
 }  // namespace torch_ops::continuous_conv::fused

@@ -1,41 +1,33 @@
 // A sweep whose patches stay on the multiprocessor.
 //
-// A block takes up to 64 rows, and makes their patches a slice at a time, in shared memory: see
-// patches.cuh. Then its four warpgroups multiply the slice by the filter. They deal out up to four
-// tiles of 64 outputs, and those of one tile deal out the slice.
-
+// A block takes up to 48 rows at a time. Most of its warps make their patches, a slice at a time,
+// in one of two buffers: see patches.cuh. Meanwhile one warpgroup for each tile of 64 outputs, up
+// to three, multiplies the other buffer by the filter.
+#include "common/cuda/handover.cuh"
 #include "continuous_conv/cuda/fused/filter_gradient.cuh"
 #include "continuous_conv/cuda/fused/product.cuh"
 
 namespace torch_ops::continuous_conv::fused {
 namespace {
 
-constexpr int kThreads = kWarps * kWarp;
-constexpr int kSumsLine = kWarpgroups * kSide + 4;  // of a row, staggered over the banks
-static_assert(kThreads == kWarpgroups * kWarpgroup && kThreads == 8 * kSide);
+constexpr int kRows = kFusedSweepRows;
+constexpr int kMostWarps = 20;
+constexpr int kMostTiles = 3;
+using Totals = Sums<kRows>;
 
-// In shared memory, each part of a slice is pieces of the lanes' values: the first of all lanes,
-// then the second, and so on.
-template <class F>
-struct SliceLayout {
-  static constexpr int kPieceValues = lesser(8, Slice<F>::kLaneValues);
-  static constexpr int kPieces = Slice<F>::kLaneValues / kPieceValues;
-  static constexpr int kDepth = kWarp * Slice<F>::kLaneValues;
-
-  static constexpr int kBatches = kDepth / kBatchDepth<F::kParts>;
-  static_assert(kDepth == kTileCells * F::kGroupChannels && kBatches == kWarpgroups * F::kWords);
-
-  __device__ static Element element(int depth) {
-    const int piece = depth / (kWarp * kPieceValues);
-    return Slice<F>::element(depth / kPieceValues % kWarp,
-                             piece * kPieceValues + depth % kPieceValues);
-  }
-};
+// The output that a product has in one of its lines. A lane so has two adjacent ones.
+__device__ int output_of(int line) {
+  return line / 16 * 16 + line % 8 * 2 + line % 16 / 8;
+}
+__device__ int line_of(int output) {
+  return output / 16 * 16 + output % 16 / 2 + output % 2 * 8;
+}
 
 struct ScaledFilter {
-  FilterBatch* batches;  // [output tiles, groups, tiles, batches of a slice]
+  FilterBatch* batches;  // [output tiles, groups, tiles], then one for each panel of a slice
   // [padded outputs]: entry = scaled entry x 2^(this - channel's exponent - kTop)
   int32_t* exponents;
+  int32_t* greatest;  // of those
 };
 
 // A job that writes it. A block takes one output.
@@ -75,25 +67,19 @@ struct ScaleFilter {
       top = max(top, exponent_of(e.value) + e.channel_exponent);
     }
     top = block::reduce(top, cg::greater<int>());
-    if (threadIdx.x == 0) out.exponents[output] = top;
+    if (threadIdx.x == 0) out.exponents[output] = top, atomicMax(out.greatest, top);
 
-    FilterBatch* batches = out.batches + int64_t{output / kSide} * slices * Layout::kBatches;
+    FilterBatch* batches = out.batches + int64_t{output / kSide} * slices * Layout::kPanels;
     const auto value = [&](int at) {
       const Entry e = entry(at, output);
       return scaled(e.value, e.channel_exponent - top + kTop);
     };
 #pragma unroll 4
     for (int at = 2 * threadIdx.x; at < depth; at += 2 * kJobThreads) {
-      batches[at / kBatchDepth<F::kParts>].put(output % kSide, at % kBatchDepth<F::kParts>,
+      batches[at / kBatchDepth<F::kParts>].put(line_of(output % kSide), at % kBatchDepth<F::kParts>,
                                                split<F::kParts>(value(at), value(at + 1)));
     }
   }
-};
-
-constexpr int kWarpRows = kSide / kWarps;
-
-struct BlockRanges {
-  uint2 of[kWarps][2][kWarpRows + 1];
 };
 
 struct Params {
@@ -102,231 +88,203 @@ struct Params {
   ScaledFilter filter;
   PointRows<void*> out;  // its data may be null
   bool* redone;
-  int block_rows, warp_rows;
-
-  int first, last;  // the items of this launch
-  int first_output;
-  int tiles_shift;  // the launch has 1, 2 or 4 tiles of outputs
+  Visits visits;
+  int first_tile, tiles;  // of outputs
   StoredPatches patches;
-  int ranges_at;  // in shared memory, after the slices or the sums
 };
 
 template <class F>
-__device__ void store_slice(const Params& p, char* shared, int top, unsigned slot, int number,
-                            const Slice<F>& slice) {
+struct Buffers {
+  char* shared;
+  int panel;  // its bytes
+
+  __device__ char* of(uint32_t n) const { return shared + n % 2 * SliceLayout<F>::kPanels * panel; }
+  __device__ Handover& handover() const {
+    return *reinterpret_cast<Handover*>(shared + 2 * SliceLayout<F>::kPanels * panel);
+  }
+};
+
+template <class F, bool kWholeLines>
+__device__ void make_slices(const Params& p, Buffers<F> buffers, int warp) {
   using Layout = SliceLayout<F>;
   constexpr int kPairs = Layout::kPieceValues / 2;
-  Pack<uint32_t, F::kParts> pairs[Slice<F>::kLaneValues / 2];
+  using Piece = Pack<uint32_t, kPairs>;
+  SliceMaker<F, kWholeLines> maker(p.edges, p.points, p.visits, warp);
+  const unsigned byte = lane_id() * sizeof(Piece);
+  const int count = p.visits.turns() * p.visits.slices;
+#pragma unroll 1
+  for (int n = 0; n < count; ++n) {
+#pragma unroll 1
+    for (int slot = warp; slot < p.visits.block_rows; slot += p.visits.stride) {
+      const Slice<F> slice = maker.next();
+      Piece pieces[F::kParts * Layout::kPieces];
 #pragma unroll
-  for (int n = 0; n < Slice<F>::kLaneValues / 2; ++n) pairs[n] = slice.pair(n);
-
-  const int panel = panel_bytes(p.block_rows), byte = lane_id() * 4 * kPairs;
-  char* own = shared + byte / kLineBytes * panel + swizzled(slot, byte % kLineBytes);
+      for (int at = 0; at < Layout::kPieces * kPairs; ++at) {
+        const auto parts = slice.pair(at);
+        for (int part = 0; part < F::kParts; ++part)
+          pieces[part * Layout::kPieces + at / kPairs].at[at % kPairs] = parts.at[part];
+      }
+      if (slot == warp) buffers.handover().wait_until_empty(n);
+      char* own =
+          buffers.of(n) + byte / kLineBytes * buffers.panel + swizzled(slot, byte % kLineBytes);
 #pragma unroll
-  for (int at = 0; at < F::kParts * Layout::kPieces; ++at) {
-    Pack<uint32_t, kPairs> piece;
-    for (int n = 0; n < kPairs; ++n)
-      piece.at[n] = pairs[at % Layout::kPieces * kPairs + n].at[at / Layout::kPieces];
-    *reinterpret_cast<Pack<uint32_t, kPairs>*>(own + at * kPairs * panel) = piece;
-  }
-
-  if (p.patches.vectors == nullptr) return;
-  Fragment* stored =
-      p.patches.at(top - p.first + slot, 4 * F::kWords * number + lane_id() / 8, lane_id() % 8);
-#pragma unroll
-  for (int v = 0; v < F::kWords; ++v) {
-    constexpr int kEach = 4 / F::kParts;
-    const auto word = [&](int n) { return pairs[v * kEach + n % kEach].at[n / kEach]; };
-    __stcs(reinterpret_cast<uint4*>(stored + v * 4 * kStep * 8),
-           {word(0), word(1), word(2), word(3)});
+      for (int at = 0; at < F::kParts * Layout::kPieces; ++at)
+        *reinterpret_cast<Piece*>(own + at * kPairs * buffers.panel) = pieces[at];
+    }
+    buffers.handover().hand_over(n);
   }
 }
 
+// The first warpgroup copies a slice to the stored patches. finish_copy lets go of the buffer.
 template <class F>
-__device__ void apply_filter(const Params& p, const char* shared, int warpgroup, int number,
-                             Sums& totals, const auto& hook) {
-  using Layout = SliceLayout<F>;
+__device__ void start_copy(const Params& p, const char* buffer, int panel_bytes, int top,
+                           int slice) {
+  constexpr int kPanels = SliceLayout<F>::kPanels;
+  const int bytes = p.visits.block_rows * kLineBytes;
+#pragma unroll 1
+  for (int panel = threadIdx.x / kWarp; panel < kPanels; panel += 4) {
+    char* to = p.patches.at(slice * kPanels + panel, top - p.visits.first);
+    const char* from = buffer + panel * panel_bytes;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if (lane_id() == 0) tma_store_streaming(to, from, bytes);
+#else
+#pragma unroll 4
+    for (int at = lane_id(); at < bytes / sizeof(uint4); at += kWarp)
+      __stcs(reinterpret_cast<uint4*>(to) + at, reinterpret_cast<const uint4*>(from)[at]);
+#endif
+  }
+}
 
-  const int tile = p.first_output / kSide + (warpgroup & ((1 << p.tiles_shift) - 1));
-  const bool has_outputs = tile * kSide < p.out.channels;
-  const int count = F::kWords << p.tiles_shift, first = (warpgroup >> p.tiles_shift) * count;
-  const int64_t slice =
-      int64_t{has_outputs ? tile : 0} * p.points.groups * p.edges.tiling.tiles + number;
-  const int panel = panel_bytes(p.block_rows);
+__device__ void finish_copy() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  ptx::cp_async_bulk_commit_group();
+  ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>());
+#endif
+}
 
-  const auto use = [&](int n, const Fragment(&a)[4]) {
-    hook(n);
-    const unsigned batch = first + n;
-    const uint32_t high =
-        shared_address(shared) + batch / F::kParts * panel + batch % F::kParts * (kLineBytes / 2);
-    if constexpr (F::kParts == 1) {
-      totals.multiply<1>(a, high, high, p.block_rows, true);
+// What float16 could not hold of the operands is below a known level. A row is left to
+// add_long_rows unless one of its results stands clear of that.
+template <class T, int kParts>
+__device__ void store_rows(const Params& p, int top, int tile, const Totals& totals) {
+  // Scaled results are below 2^30, and their errors near 2^-2, or 2^-7 in two parts.
+  constexpr float kTrusted = kParts == 1 ? 0x1p9F : 0x1p12F;
+  constexpr int kCount = kRows / 4;
+  const int output = tile * kSide + output_of(Totals::line(0));
+  const auto outputs = static_cast<int>(p.out.channels);
+  const int2 exponents = *reinterpret_cast<const int2*>(p.filter.exponents + output);
+  const int count = output < outputs ? min(p.visits.block_rows, p.visits.last - top) : 0;
+  const Item* items = p.edges.items + top + Totals::row(0, 0);
+  int2 rows[kCount];
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+    rows[n] = {-1, 0};
+    load_if(Totals::row(n / 2, n % 2) < count,
+            reinterpret_cast<const int2*>(items + n / 2 * 8 + n % 2), rows[n]);
+  }
+  T* out = static_cast<T*>(p.out.data) + output;
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+    const auto [row, exponent] = rows[n];
+    const float* sums = totals.at + n / 2 * 4 + n % 2;
+    // map_edges keeps a row's exponent within 101 of zero.
+    const float scale =
+        exponent == kBroken ? poison<float>() : power_of_two(max(exponent - 2 * kTop, -127));
+    const Pack<T, 2> two{T(scaled(sums[0] * scale, exponents.x)),
+                         T(scaled(sums[2] * scale, exponents.y))};
+    T* at = out + int64_t{row} * outputs;
+    if (row >= 0 && exponent != kNoEdges && !(fabsf(sums[0]) + fabsf(sums[2]) < kTrusted))
+      p.redone[row] = false;
+    if (row >= 0 && outputs % 2 == 0) *reinterpret_cast<Pack<T, 2>*>(at) = two;
+    if (row >= 0 && outputs % 2 != 0) at[0] = two.at[0];
+    if (row >= 0 && outputs % 2 != 0 && output + 1 < outputs) at[1] = two.at[1];
+  }
+}
+
+template <class F, int kAhead>
+__device__ void use_slices(const Params& p, Buffers<F> buffers, int warpgroup) {
+  constexpr int kPanels = SliceLayout<F>::kPanels;
+  const Visits& v = p.visits;
+  const int tile = p.first_tile + warpgroup;
+  const bool copies = p.patches.bytes != nullptr && warpgroup == 0;
+  uint32_t n = 0;
+#pragma unroll 1
+  for (int top = v.top(0); top < v.last; top += gridDim.x * v.block_rows) {
+    Totals totals{};
+#pragma unroll 1
+    for (int slice = 0; slice < v.slices; ++slice, ++n) {
+      const auto wait = [&] {
+        buffers.handover().wait_until_filled(n);
+        publish_panels();
+        if (copies) start_copy<F>(p, buffers.of(n), buffers.panel, top, slice);
+        __syncwarp();
+      };
+      const auto use = [&](unsigned batch, const Fragment(&a)[4]) {
+        const uint32_t high = shared_address(buffers.of(n)) + batch / F::kParts * buffers.panel +
+                              batch % F::kParts * (kLineBytes / 2);
+        if constexpr (F::kParts == 1) {
+          totals.multiply<1>(a, high, high, v.block_rows, true);
+        } else {
+          Totals sums;  // as in add_product
+          sums.multiply<2>(a, high, high + kPanels / 2 * buffers.panel, v.block_rows, false);
+          for (int at = 0; at < kRows / 2; ++at) totals.at[at] += sums.at[at];
+        }
+      };
+      if (p.out.data != nullptr) {
+        stream_filter<kPanels, kAhead>(
+            p.filter.batches + (int64_t{tile} * v.slices + slice) * kPanels, wait, use);
+      } else {
+        wait();
+      }
+      if (copies) finish_copy();
+      buffers.handover().hand_back(n);
+    }
+    if (p.out.data == nullptr) continue;
+    if (F::kParts == 2 || p.out.dtype == DType::Float) {
+      store_rows<float, F::kParts>(p, top, tile, totals);
+    } else if (p.out.dtype == DType::Half) {
+      store_rows<Half, 1>(p, top, tile, totals);
     } else {
-      Sums sums;  // as in add_product
-      sums.multiply<2>(a, high, high + 2 * Layout::kDepth / kLineBytes * panel, p.block_rows,
-                       false);
-      for (int at = 0; at < 32; ++at) totals.at[at] += sums.at[at];
+      store_rows<BFloat16, 1>(p, top, tile, totals);
     }
-  };
-  stream_filter(p.filter.batches + slice * Layout::kBatches + first, has_outputs ? count : 0, use);
-}
-
-template <class T>
-__device__ void store_four(PointRows<void*> out, int64_t row, int output,
-                           const float (&values)[4]) {
-  T* at = static_cast<T*>(out.data) + row * out.channels + output;
-  const Pack<T, 4> four{T(values[0]), T(values[1]), T(values[2]), T(values[3])};
-  if (out.channels % 4 == 0) {
-    *reinterpret_cast<Pack<T, 4>*>(at) = four;
-    return;
-  }
-#pragma unroll
-  for (int c = 0; c < 4; ++c) {
-    if (output + c < out.channels) at[c] = four.at[c];
+    __syncwarp();
   }
 }
 
-// Adds up the warpgroups' sums. Eight lanes store a row.
-//
-// What float16 could not hold of the operands is below a known level. A row whose results all come
-// near that is marked, and add_long_rows does it again.
-__device__ void store_rows(const Params& p, char* shared, int top, float trusted,
-                           const Sums& totals) {
-  const int slot = threadIdx.x / 8;
-  const bool exists = slot < p.block_rows && top + slot < p.last;
-  const Item item = exists ? p.edges.items[top + slot] : Item{-1};
-  const auto sums = [&](int warpgroup, int row) {
-    return reinterpret_cast<float*>(shared) + row * kSumsLine + warpgroup * kSide;
-  };
-  __syncthreads();
-  float* first = sums(threadIdx.x / kWarpgroup, Sums::row(0, 0)) + Sums::line(0);
-#pragma unroll
-  for (int at = 0; at < 32; ++at) {
-    if (at % 8 == 0 && 2 * at >= p.block_rows) break;
-    first[(at / 4 * 8 + at % 2) * kSumsLine + at / 2 % 2 * 8] = totals.at[at];
-  }
-  __syncthreads();
-
-  bool is_trusted = false, has_filter = false;
-#pragma unroll 1
-  for (int own = threadIdx.x % 8 * 4; own < kSide << p.tiles_shift; own += 32) {
-    const int output = p.first_output + own;
-    if (item.row < 0 || output >= p.out.channels) break;
-    const auto exponents = *reinterpret_cast<const Pack<int32_t, 4>*>(p.filter.exponents + output);
-    float values[4] = {};
-#pragma unroll 1
-    for (int part = own / kSide; part < kWarpgroups; part += 1 << p.tiles_shift) {
-      const auto four = *reinterpret_cast<const Pack<float, 4>*>(sums(part, slot) + own % kSide);
-      for (int c = 0; c < 4; ++c) values[c] += four.at[c];
-    }
-    for (int c = 0; c < 4; ++c) {
-      is_trusted |= !(fabsf(values[c]) < trusted), has_filter |= is_something(exponents.at[c]);
-      values[c] = item.exponent == kBroken
-                      ? poison<float>()
-                      : scaled(values[c], item.exponent + exponents.at[c] - 2 * kTop);
-    }
-    if (p.out.dtype == DType::Float) store_four<float>(p.out, item.row, output, values);
-    if (p.out.dtype == DType::Half) store_four<Half>(p.out, item.row, output, values);
-    if (p.out.dtype == DType::BFloat16) store_four<BFloat16>(p.out, item.row, output, values);
-  }
-  const auto in_row = [](bool value) {
-    return (__ballot_sync(kAllLanes, value) >> lane_id() / 8 * 8 & 0xff) != 0;
-  };
-  const bool is_doubtful = in_row(has_filter) & !in_row(is_trusted);
-  if (is_doubtful && threadIdx.x % 8 == 0 && is_something(item.exponent) &&
-      item.exponent != kBroken)
-    p.redone[item.row] = true;
-}
-
-// One of a block's slices, in the order in which it makes them.
-struct Turn {
-  int top;  // the first item
-  int group, tile;
-
-  __device__ bool is_first() const { return (group | tile) == 0; }
-  __device__ int slice(const Params& p) const { return group * p.edges.tiling.tiles + tile; }
-  __device__ Turn next(const Params& p) const {
-    if (tile + 1 < p.edges.tiling.tiles) return {top, group, tile + 1};
-    return group + 1 < p.points.groups
-               ? Turn{top, group + 1, 0}
-               : Turn{top + static_cast<int>(gridDim.x) * p.block_rows, 0, 0};
-  }
-
-  // As SliceMaker takes them.
-  __device__ Ranges ranges(const Params& p, int warp) const {
-    const Turn after = next(p);
-    const bool is_after = lane_id() == p.warp_rows;
-    const int item = warp + (is_after ? after.top : top + kWarps * lane_id());
-    return {p.edges, lane_id() <= p.warp_rows && item < p.last, item, is_after ? after.tile : tile};
-  }
-};
-
-template <class F, bool kWholeLines, int kEarly = F::kParts == 1>
-__global__ void __launch_bounds__(kThreads, 1) sweep_kernel(const __grid_constant__ Params p) {
+template <class F, bool kWholeLines>
+__global__ void __launch_bounds__(kMostWarps* kWarp, 1)
+    sweep_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char shared[];
-  // Scaled results are below 2^30, and their rounding errors near 2^-2, or 2^-7 in two parts.
-  constexpr float kTrusted = F::kParts == 1 ? 0x1p9F : 0x1p12F;
+  const Buffers<F> buffers{shared, panel_bytes<kRows>(p.visits.block_rows)};
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
-
-  Turn turn{p.first + static_cast<int>(blockIdx.x) * p.block_rows, 0, 0};
-  // This turn's and the next's, by turns.
-  auto& ranges = reinterpret_cast<BlockRanges*>(shared + p.ranges_at)->of[warp];
-  int side = 0;
-  const auto keep = [&](const Ranges& loaded, int at) {
-    if (lane_id() <= kWarpRows) ranges[at][lane_id()] = {loaded.begin, loaded.end};
-    loaded.prefetch_edges<F::kParts>(p.edges);
-  };
-  keep(turn.ranges(p, warp), 0);
-  keep(turn.next(p).ranges(p, warp), 1);
-  __syncwarp();
-  SliceMaker<F, kWholeLines> maker(p.edges, p.warp_rows, ranges[0]);
-  const auto start = [&](const Turn& next) {
-    maker.start(p.points.group<F>(next.group), next.tile, ranges[side]);
-  };
-  start(turn);
-  while (turn.top < p.last) {
-    const int top = turn.top;
-    Sums totals{};
-    do {
-      const int number = turn.slice(p);
-
-      __syncthreads();
-      maker.sum([&](int row, const Slice<F>& slice) {
-        store_slice(p, shared, top, warp + kWarps * row, number, slice);
-      });
-      publish_panels();
-      turn = turn.next(p), side ^= 1;
-      const Ranges coming = turn.next(p).ranges(p, warp);
-      if (kEarly == 1) start(turn);
-      if (p.out.data != nullptr)
-        apply_filter<F>(p, shared, warp / 4, number, totals, [&](int n) {
-          if (kEarly == 2 && n == warp / 4) start(turn);
-        });
-      __syncwarp();
-      keep(coming, side ^ 1);
-      if (kEarly == 0) start(turn);
-    } while (!turn.is_first());
-    if (p.out.data != nullptr) store_rows(p, shared, top, kTrusted, totals);
+  buffers.handover().start(p.visits.stride, 4 * p.tiles);
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  // A lone warpgroup needs more of the filter in flight, and takes registers for it from the
+  // others.
+  constexpr bool kShifts = F::kWords == 4;
+  if (kShifts && p.tiles == 1 && warp < 4) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 128;");
+    return use_slices<F, F::kParts == 1 ? 4 : 3>(p, buffers, 0);
   }
+#endif
+  if (warp < 4 * p.tiles) return use_slices<F, 2>(p, buffers, warp / 4);
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  if (kShifts) asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
+#endif
+  make_slices<F, kWholeLines>(p, buffers, warp - 4 * p.tiles);
 }
 
 template <class F>
-void sweep_chunk(const CudaContext& context, Params params) {
-  const int rows = params.block_rows;
-  const size_t slice_bytes =
-      4 * F::kWords * panel_rows(context.chip.has_wgmma, rows) * size_t{kLineBytes};
-  params.ranges_at = greater(slice_bytes, sizeof(float) * rows * kSumsLine);
+void sweep_chunk(const CudaContext& context, Params p) {
+  Visits& v = p.visits;
+  for (v.stride = kMostWarps - 4 * p.tiles; v.block_rows % v.stride != 0;) v.stride -= 4;
+  v.rows = v.block_rows / v.stride;
   const Grid grid{
-      lesser<int64_t>(ceil_div(params.last - params.first, rows), context.chip.multiprocessors),
-      kThreads, params.ranges_at + sizeof(BlockRanges)};
-  if constexpr (std::is_same_v<F, Format<1, 4>>) {  // TUNE
-    if (const char* v = getenv("EARLY"); v && *v != '1')
-      return launch(context, *v == '0' ? sweep_kernel<F, true, 0> : sweep_kernel<F, true, 2>, grid,
-                    params);
-  }
-  launch(context,
-         params.edges.tiling.size[0] % 4 == 0 ? sweep_kernel<F, true> : sweep_kernel<F, false>,
-         grid, params);
+      lesser<int64_t>(ceil_div(v.last - v.first, v.block_rows), context.chip.multiprocessors),
+      (v.stride + 4 * p.tiles) * kWarp,
+      2 * SliceLayout<F>::kPanels * panel_bytes(context.chip, kRows, v.block_rows) +
+          sizeof(Handover)};
+  launch(context, p.edges.tiling.size[0] % 4 == 0 ? sweep_kernel<F, true> : sweep_kernel<F, false>,
+         grid, p);
 }
 
 // Where most rows are empty: zeroes the results, and lists each other row at its first edge. A
@@ -363,38 +321,37 @@ void sweep(const CudaContext& context, const SweepParams& p) {
   allocate_together(context, [&](const auto& place) {
     points.lay_out(place, F::kWords);
     edges.lay_out(place, F::kParts);
-    place(filter.batches, int64_t{padded_outputs / kSide} * slices * SliceLayout<F>::kBatches);
+    place(filter.batches, int64_t{padded_outputs / kSide} * slices * SliceLayout<F>::kPanels);
     place(filter.exponents, padded_outputs);
+    place(filter.greatest, 1 + outputs);
     place(placed, 1);
     if (plan.lists_rows) place(listed, p.plan.rows);
     if (by_filter) gradient.lay_out(place);
   });
 
+  gradient.exponents = filter.greatest + 1;
   if (plan.lists_rows) list_rows(context, p, listed);
-  sample_channels(context, points, nullptr, {placed, gradient.exponents, by_filter ? outputs : 0});
+  sample_channels(context, points, nullptr, {placed, filter.greatest, 1 + outputs});
   launch_together(context,
                   ScaleFilter<T, F>{
                       p.filters, g.cells(), static_cast<int>(p.column_values.channels), outputs,
                       edges.tiling.tiles, slices, points.channel_exponents, filter, padded_outputs},
                   ScalePoints<T, F>{points});
   map_edges(context, {g, plan.lists_rows ? listed : p.order, F::kParts, F::kWords, points, edges,
-                      placed, p.redone, by_filter, 0});
+                      placed, p.redone, by_filter, filter.greatest, 0});
   if (by_filter) gradient.find_exponents(edges);
 
-  Params params{edges,
-                points,
-                filter,
-                {p.column_values.dtype, outputs, p.row_result},
-                p.redone,
-                plan.block_rows,
-                plan.block_rows / kWarps};
+  Params params{edges,    points,
+                filter,   {p.column_values.dtype, outputs, p.row_result},
+                p.redone, {.block_rows = plan.block_rows, .slices = slices}};
+  const int tiles = max(padded_outputs / kSide, 1);
+  const auto together = static_cast<int>(ceil_div(tiles, ceil_div(tiles, kMostTiles)));
   for (int64_t first = 0; first < p.plan.rows; first += p.plan.chunk_rows) {
     const int64_t size = lesser(p.plan.chunk_rows, p.plan.rows - first);
-    params.first = first, params.last = first + size;
-    for (int done = 0; done == 0 || done < padded_outputs; done += kWarpgroups * kSide) {
-      params.first_output = done;
-      params.tiles_shift = min(max(padded_outputs - done, kSide) / kSide - 1, 2);
-      params.patches = done == 0 ? gradient.patches : StoredPatches{};
+    params.visits.first = first, params.visits.last = first + size;
+    for (int tile = 0; tile < tiles; tile += together) {
+      params.first_tile = tile, params.tiles = min(together, tiles - tile);
+      params.patches = tile == 0 ? gradient.patches : StoredPatches{};
       sweep_chunk<F>(context, params);
     }
     if (by_filter) gradient.add(edges, first, size);
