@@ -51,6 +51,26 @@ def test_formats(filters, blocks, dtype):
 
 
 @pytest.mark.cuda
+@both_directions
+@pytest.mark.parametrize("dtype", TYPES[:2], ids=str)
+@pytest.mark.parametrize("channels", [(3, 20), (20, 2), (4, 4)], ids=str)
+def test_few_channels_take_the_edges_gradients_from_a_table(channels, dtype, transposed):
+    arguments = problem(90, (*ROWS, 2500), (3, 4, 2, *channels), transposed=transposed)
+    with kernel_choices() as choices:
+        assert_right(arguments, "cuda", dtype, ["inp_positions", "out_positions"])
+    assert taken(choices[-1:]) == {"table"}
+
+
+@pytest.mark.cuda
+def test_many_rows_of_equal_terms_keep_float32s_digits():
+    """With so many edges in all, each row is summed by one warp."""
+    arguments = problem(1, [20_000] * 1100, (1, 1, 1, 8, 8))
+    arguments["features"].fill_(0.7), arguments["filters"].fill_(0.3)
+    out = ours(**placed(arguments, "cuda"))
+    assert_matches(out, torch.full(out.shape, 20_000 * 8 * 0.21), 3e-6)
+
+
+@pytest.mark.cuda
 @pytest.mark.seeds(30)
 def test_random_problems(seed):
     rng = random.Random(seed)

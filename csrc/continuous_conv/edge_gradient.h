@@ -17,6 +17,9 @@ template <class A, class Product>
 TORCH_OPS_HD Interpolated<A> interpolate(const Corners<A>& corners, const Product& product_of) {
   A value = 0;
   Vector<A> slope{};
+#ifdef __CUDA_ARCH__
+#pragma unroll
+#endif
   for (int c = 0; c < 8; ++c) {
     const A product = product_of(corners.cell(c));
     const Vector<A> by = corners.slope(c);

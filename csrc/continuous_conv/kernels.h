@@ -72,6 +72,30 @@ struct Chunk {
   }
 };
 
+// For work that sums nothing over a row: one for each row of an order, and then one for each
+// multiple of `size` among the edges, at which longer rows are cut.
+struct Piece {
+  int64_t row;  // or -1
+  Row edges;
+
+  static int64_t count(const Lists& lists, int64_t size) {
+    return lists.rows + ceil_div(lists.entries, size);
+  }
+
+  TORCH_OPS_HD Piece(const Lists& lists, const int32_t* order, int64_t size, int64_t n) {
+    const bool is_later = n >= lists.rows;
+    const int64_t cut = (n - lists.rows) * size;
+    row = is_later ? lists.row_of(cut) : Chunk{order, 0, 0}[n];
+    edges = row >= 0 ? lists.row(row) : Row{0, 0, true};
+    if (edges.size() > size) {
+      const int64_t end = is_later ? cut + size : ceil_div(edges.begin, size) * size;
+      edges = {is_later ? cut : edges.begin, lesser(end, edges.end), true};
+    } else if (is_later) {
+      edges.end = edges.begin;
+    }
+  }
+};
+
 // A contiguous matrix with one row for each point.
 template <class Pointer>
 struct PointRows {
@@ -96,8 +120,7 @@ struct LoadParams {
   RowSplits rows;
   Chunk chunk;
   PointRows<const void*> in;
-  DType out_dtype;  // that of `in`, or the type it is computed in
-  void* out;        // [chunk, channels]
+  void* out;  // [chunk, channels], in the type that `in` is computed in
 };
 
 // out[chunk[n]] = in[n]
@@ -165,6 +188,16 @@ struct TableParams {
   PointRows<void*> out;
 };
 
+// The edges' gradients where one side has few channels. The other side's values have already met
+// each cell.
+struct TableGradientParams {
+  EdgeGradientParams edges;
+  int64_t piece;
+  bool is_by_column;  // whether the table is of the columns and `few` of the rows, or the other way
+  const float* table;  // [points, cells, kTableOutputs]
+  const float* few;    // [other points, kTableOutputs]
+};
+
 // A value for each edge, from a float64 geometry. It is NaN for a bad edge, and spare room is left
 // as it is.
 struct EdgeValueParams {
@@ -228,7 +261,9 @@ void split_sweep(const CudaContext&, const SweepParams&, PointRows<const void*> 
 void add_long_rows(const CudaContext&, const SweepParams&);
 
 // The matrix that makes a table: [channels, cells, TableParams::kWidth].
-void lay_out_filters(const CudaContext&, const SweepParams&, float* matrix);
+void lay_out_filters(const CudaContext&, DType, FilterView<const void*>, int64_t cells,
+                     int64_t channels, int64_t outputs, float* matrix);
 void sample_table(const CudaContext&, const TableParams&);
+void table_gradients(const CudaContext&, const TableGradientParams&);
 
 }  // namespace torch_ops::continuous_conv

@@ -15,6 +15,12 @@ int64_t real_bytes(DType dtype) {
   return dtype == DType::Double ? 8 : 4;
 }
 
+// All points' tables have to fit in a chunk, or in a few words for each edge.
+bool can_tabulate(const SweepShape& s, int64_t points, const Chip& chip) {
+  return points <=
+         std::max(chunk_bytes(chip), 32 * s.edges) / (int64_t{4} * kTableOutputs * s.cells());
+}
+
 bool has_few_edges(int64_t points, int64_t edges) {
   return points >= 4096 && points > 4 * edges;
 }
@@ -82,9 +88,7 @@ Choice<SweepKernel> choose_kernel(const SweepShape& s, const Chip& chip,
   }
   const auto [x, y, z] = s.size;
   const bool is_plain = s.dtype != DType::Double && !s.has_motion;
-  // All columns' tables have to fit in a chunk, or in a few words for each edge.
-  const bool tables_fit = s.columns <= std::max(chunk_bytes(chip), 32 * s.edges) /
-                                           (int64_t{4} * kTableOutputs * s.cells());
+  const bool tables_fit = can_tabulate(s, s.columns, chip);
   const bool tables_are_small = s.channels >= int64_t{4} * kTableOutputs &&
                                 int64_t{4} * kTableOutputs * s.columns <= s.channels * s.rows;
   const bool gathers = is_plain && s.has_one_cell && chip.architecture >= 80 &&
@@ -97,7 +101,7 @@ Choice<SweepKernel> choose_kernel(const SweepShape& s, const Chip& chip,
        {SweepKernel::Table, "table",
         is_plain && !s.wants_filter && s.outputs <= kTableOutputs && tables_fit, tables_are_small},
        {SweepKernel::Narrow, "narrow",
-        is_plain && s.channels <= 8 && std::max({x, y, z}) <= kNarrowSide,
+        is_plain && s.channels <= kNarrowChannels && std::max({x, y, z}) <= kNarrowSide,
         !has_few_edges(s.rows, s.edges)},
        {SweepKernel::Fused, "fused", can_fuse(s)},
        {SweepKernel::Shared, "shared"}});
@@ -142,6 +146,7 @@ SweepPlan plan_rows(const SweepShape& s, const Chip& chip, const Overrides& over
           .chunk_rows = s.rows,
           .is_ordered = chip.is_gpu() && ((s.rows >= 1 << 16 && s.edges >= 2 * s.rows) ||
                                           overrides.forces("ordered")),
+          .has_table_by_column = false,
           .is_by_cells = false,
           .longest_row = longest,
           .piece = std::clamp<int64_t>(share, 256, longest),
@@ -161,9 +166,6 @@ SweepPlan plan_sweep(const SweepShape& s, const Chip& chip, const Overrides& ove
   if (kernel == SweepKernel::Fused) {
     FusedPlan& fused = plan.fused = plan_fused(s, chip, false);
     if (fused.lists_rows) plan.rows = s.edges + 1, plan.is_ordered = false;
-    // float32 keeps its digits over 256 steps of 16 edges.
-    if (fused.parts == 2) plan.longest_row = std::min<int64_t>(plan.longest_row, 4096);
-    plan.piece = std::min(plan.piece, plan.longest_row);
     // The filter's gradient needs a chunk's patches and values, of whole waves of blocks.
     const int64_t row_bytes =
         2 * fused.parts * (fused_length(s, 16 * fused.words / fused.parts) + s.outputs);
@@ -212,10 +214,17 @@ SweepPlan plan_sweep(const SweepShape& s, const Chip& chip, const Overrides& ove
 
 SweepPlan plan_edge_gradients(const SweepShape& s, const Chip& chip, const Overrides& overrides) {
   SweepPlan plan = plan_rows(s, chip, overrides);
-  plan.patches =
-      choose<SweepKernel>(overrides, {{SweepKernel::Fused, "fused", chip.is_gpu() && can_fuse(s)},
-                                      {SweepKernel::Shared, chip.is_gpu() ? "shared" : "cpu"}});
-  if (plan.patches.kernel == SweepKernel::Fused) {
+  const bool by_row = s.channels <= kTableOutputs && can_tabulate(s, s.rows, chip);
+  const bool by_column = s.outputs <= kTableOutputs && can_tabulate(s, s.columns, chip);
+  plan.has_table_by_column = !by_row;
+  plan.patches = choose<SweepKernel>(
+      overrides,
+      {{SweepKernel::Table, "table",
+        chip.is_gpu() && s.dtype != DType::Double && s.columns > 0 && (by_row || by_column),
+        (by_row ? s.rows : s.columns) <= s.edges},
+       {SweepKernel::Fused, "fused", chip.is_gpu() && can_fuse(s)},
+       {SweepKernel::Shared, chip.is_gpu() ? "shared" : "cpu"}});
+  if (plan.patches.kernel != SweepKernel::Shared) {
     plan.product = {Product::Own, "own"};
     plan.fused = plan_fused(s, chip, true);
     plan.piece = 1024;

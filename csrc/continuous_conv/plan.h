@@ -11,7 +11,7 @@ namespace torch_ops::continuous_conv {
 
 // What the kernels can take. Each asserts its own.
 constexpr int kTableOutputs = 4;
-constexpr int kNarrowSide = 4;
+constexpr int kNarrowSide = 4, kNarrowChannels = 4;
 constexpr int kFusedSide = 30, kFusedTileCells = 16;
 constexpr int kFusedSweepRows = 48, kFusedGradientRows = 64;  // of a block, at most
 constexpr int kSplitRows = 256, kSplitColumns = 64;
@@ -56,8 +56,9 @@ struct SweepPlan {
   FusedPlan fused;
   int64_t rows;
   int64_t chunk_rows;
-  bool is_ordered;   // whether the rows are visited along a curve in space
-  bool is_by_cells;  // whether, nearby, those that use the same cells are visited together
+  bool is_ordered;           // whether the rows are visited along a curve in space
+  bool has_table_by_column;  // for the edges' gradients, or else by row
+  bool is_by_cells;          // whether, nearby, those that use the same cells are visited together
 
   // The GPU's kernels sum a row on one warp, in float32. A longer row than this would take longer
   // than all others together, or lose digits, and is cut into pieces of at least `piece` edges.

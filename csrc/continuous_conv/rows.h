@@ -5,14 +5,14 @@
 
 namespace torch_ops::continuous_conv {
 
-template <class In, class Out>
+template <class In>
 struct LoadRow {
   LoadParams p;
 
   TORCH_OPS_HD void operator()(int64_t n, int64_t c) const {
     const int64_t i = p.chunk[n];
     const Acc<In> value = widen(static_cast<const In*>(p.in.data)[i * p.in.channels + c]);
-    static_cast<Out*>(p.out)[n * p.in.channels + c] = Out(p.rows.row(i).size() > 0 ? value : 0);
+    static_cast<Acc<In>*>(p.out)[n * p.in.channels + c] = p.rows.row(i).size() > 0 ? value : 0;
   }
 };
 
@@ -29,10 +29,7 @@ struct StoreRow {
 // run(rows, channels, body) calls body(n, c) for every element.
 template <class Run>
 void load_rows_with(const LoadParams& p, const Run& run) {
-  dispatch_floats(p.in.dtype, [&]<class T>(T) {
-    if (p.out_dtype == p.in.dtype) return run(p.chunk.size, p.in.channels, LoadRow<T, T>{p});
-    run(p.chunk.size, p.in.channels, LoadRow<T, Acc<T>>{p});
-  });
+  dispatch_floats(p.in.dtype, [&]<class T>(T) { run(p.chunk.size, p.in.channels, LoadRow<T>{p}); });
 }
 
 template <class Run>

@@ -36,7 +36,7 @@ template <class Context>
 Tensor load_chunk(const Context& context, const Geometry& geometry, const Chunk& chunk,
                   const Tensor& matrix, at::ScalarType type) {
   Tensor out = at::empty({chunk.size, matrix.size(1)}, matrix.options().dtype(type));
-  load_rows(context, {geometry.lists, chunk, rows_of(matrix), dtype_of(out), out.data_ptr()});
+  load_rows(context, {geometry.lists, chunk, rows_of(matrix), out.data_ptr()});
   return out;
 }
 
@@ -74,7 +74,7 @@ void sweep_by_chunks(const Context& context, const SweepParams& p, PointRows<con
   const Geometry& geometry = p.geometry;
   const Tensor& values = s.column_values;
   const PatchLayout layout = p.plan.layout;
-  const at::ScalarType type = layout.dtype == dtype_of(values) ? values.scalar_type() : at::kFloat;
+  const at::ScalarType type = accumulation_type(values.scalar_type());
   const int64_t length = geometry.cells() * layout.width;
   const int64_t outputs = s.filters.size(2);
 
@@ -92,11 +92,11 @@ void sweep_by_chunks(const Context& context, const SweepParams& p, PointRows<con
     build_patches(context,
                   {geometry, chunk, features, layout, p.plan.patches.kernel, patches.data_ptr()});
     if (s.row_result.defined()) {
-      if (chunk.order == nullptr && accumulation_type(type) == values.scalar_type()) {
+      if (chunk.order == nullptr && type == values.scalar_type()) {
         Tensor rows = s.row_result.narrow(0, chunk.first, chunk.size);
         at::mm_out(rows, patches, matrix);
       } else {
-        const Tensor rows = wide_mm(patches, matrix);
+        const Tensor rows = at::mm(patches, matrix);
         store_rows(
             context,
             {chunk, rows.const_data_ptr(), {dtype_of(values), outputs, s.row_result.data_ptr()}});
@@ -144,20 +144,21 @@ SweepShape shape_of(const Geometry& g, const Tensor& filters, bool wants_filter)
               at::Float32Precision::TF32};
 }
 
-[[maybe_unused]] Tensor table_of(const auto& context, const SweepParams& p, const Sweep& s) {
-  const Tensor values = s.column_values.to(at::kFloat);
-  const Tensor matrix =
-      at::empty({values.size(1), s.filters.size(0) * TableParams::kWidth}, values.options());
-  lay_out_filters(context, p, matrix.data_ptr<float>());
-  return at::mm(values, matrix);
-}
-
 template <class Pointer>
 FilterView<Pointer> view_of(const Tensor& filters) {
   if (!filters.defined()) return {};
   // Unlike data_ptr, this does not make a lazy clone copy itself. Results are never such clones.
   return {const_cast<void*>(filters.const_data_ptr()),
           {filters.stride(0), filters.stride(1), filters.stride(2)}};
+}
+
+// values [points, A] x filters [cells, A, few], as [points, cells, kTableOutputs].
+[[maybe_unused]] Tensor table_of(const auto& context, const Tensor& values, const Tensor& filters) {
+  const Tensor matrix = at::empty({values.size(1), filters.size(0) * kTableOutputs},
+                                  values.options().dtype(at::kFloat));
+  lay_out_filters(context, dtype_of(filters), view_of<const void*>(filters), filters.size(0),
+                  filters.size(1), filters.size(2), matrix.data_ptr<float>());
+  return at::mm(values.to(at::kFloat), matrix);
 }
 
 template <class Context>
@@ -170,7 +171,7 @@ void run_plan(const Context& context, const SweepParams& p, const Sweep& s) {
     sweep_by_chunks(context, p, features(), s);
   } else {
     if (p.plan.patches.kernel == SweepKernel::Table) {
-      const Tensor table = table_of(context, p, s);
+      const Tensor table = table_of(context, s.column_values, s.filters);
       sample_table(context, {p.geometry,
                              p.order,
                              table.const_data_ptr<float>(),
@@ -238,7 +239,9 @@ void run_convolution(const Convolution& c, FilterOptions options,
   const Tensor grad = c.grad.value_or(Tensor());
 
   // The filters' gradient can come from the patches of either side. It goes with the features'
-  // gradient if that builds patches, or where patches of few channels are worth inverting the list.
+  // gradient if that builds patches, and none far larger, or where patches of few channels are
+  // worth
+  // inverting the list.
   const int64_t inputs = c.features.size(0);
   const auto features_need_patches = [&] {
     SweepShape inverse = shape_of(geometry.view, filters.mT(), false);
@@ -248,7 +251,7 @@ void run_convolution(const Convolution& c, FilterOptions options,
   };
   const bool by_input = inputs > 0 && filter_result.defined() &&
                         (results[kFeatures].defined()
-                             ? features_need_patches()
+                             ? filters.size(2) < 8 * filters.size(1) && features_need_patches()
                              : !results[kGrad].defined() && 4 * filters.size(2) <= filters.size(1));
   run_sweep(geometry,
             {c.features, filters, grad, results[kGrad], by_input ? Tensor() : filter_result});
@@ -286,6 +289,15 @@ void run_edge_gradients(const Convolution& c, FilterOptions options,
                        data(kByOffset), data(kByWeights)};
   launcher([&]<class Context>(const Context& context) {
     if constexpr (kOnGpu<Context>) {
+      if (plan.patches.kernel == SweepKernel::Table) {
+        const bool is_by_column = plan.has_table_by_column;
+        const Tensor table = is_by_column ? table_of(context, features, filters)
+                                          : table_of(context, grad, filters.mT());
+        const Tensor few = (is_by_column ? grad : features).to(at::kFloat);
+        const Tensor padded = at::constant_pad_nd(few, {0, kTableOutputs - few.size(1)});
+        return table_gradients(context, {p, plan.piece, is_by_column, table.const_data_ptr<float>(),
+                                         padded.const_data_ptr<float>()});
+      }
       if (plan.patches.kernel == SweepKernel::Fused)
         return fused::run_edge_gradients(context,
                                          {plan, p, view_of<const void*>(filters), rows_of(grad)});

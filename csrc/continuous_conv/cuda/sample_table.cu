@@ -1,8 +1,8 @@
 // The second stage where the filter comes first. Sixteen lanes take one row, and each an edge at a
-// time: it interpolates among eight cells of its column's table.
+// time: it interpolates among eight cells of its column's table. The edges' gradients do the same.
 #include "common/cuda/launch.cuh"
 #include "common/cuda/warp.cuh"
-#include "continuous_conv/edges.h"
+#include "continuous_conv/edge_gradient.h"
 
 namespace torch_ops::continuous_conv {
 namespace {
@@ -50,23 +50,54 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <class T>
-void lay_out_as(const CudaContext& context, const SweepParams& p, float* matrix) {
-  const int64_t cells = p.geometry.cells();
-  for_each(context, p.column_values.channels * cells * TableParams::kWidth,
-           [=, filters = p.filters, outputs = p.outputs] __device__(int64_t at) {
-             const int64_t line = at / TableParams::kWidth, output = at % TableParams::kWidth;
-             matrix[at] = output < outputs
-                              ? widen(filters.at<const T>(line % cells, line / cells, output))
-                              : 0;
-           });
+__global__ void __launch_bounds__(kThreads)
+    table_gradients_kernel(const __grid_constant__ TableGradientParams p, int64_t pieces) {
+  const Geometry& g = p.edges.geometry;
+  const int64_t n = global_thread_id() / kLanes;
+  if (n >= pieces) return;
+  const Piece piece(g.lists, p.edges.chunk.order, p.piece, n);
+  const auto sum_at = [&](const Edge<float>& edge, const Vector<float>& t) {
+    const Cell few = reinterpret_cast<const Cell*>(p.few)[p.is_by_column ? piece.row : edge.column];
+    const Cell* table = reinterpret_cast<const Cell*>(p.table) +
+                        (p.is_by_column ? edge.column : piece.row) * g.cells();
+    return interpolate(Corners<float>(g, t), [&](int cell) {
+      const Cell values = table[cell];
+      float product = 0;
+      for (int o = 0; o < TableParams::kWidth; ++o) product += values.at[o] * few.at[o];
+      return product;
+    });
+  };
+  for (int64_t k = piece.edges.begin + threadIdx.x % kLanes; k < piece.edges.end; k += kLanes)
+    store_edge_gradient(p.edges, k, read_edge<float>(g, piece.row, k), sum_at, true);
 }
+
+template <class T>
+struct LayOutFilters {
+  FilterView<const void*> filters;
+  int64_t cells, outputs;
+  float* matrix;
+
+  __device__ void operator()(int64_t at) const {
+    const int64_t line = at / TableParams::kWidth, output = at % TableParams::kWidth;
+    matrix[at] =
+        output < outputs ? widen(filters.at<const T>(line % cells, line / cells, output)) : 0;
+  }
+};
 
 }  // namespace
 
-void lay_out_filters(const CudaContext& context, const SweepParams& p, float* matrix) {
-  dispatch<Half, BFloat16, float>(p.column_values.dtype,
-                                  [&]<class T>(T) { lay_out_as<T>(context, p, matrix); });
+void lay_out_filters(const CudaContext& context, DType dtype, FilterView<const void*> filters,
+                     int64_t cells, int64_t channels, int64_t outputs, float* matrix) {
+  dispatch<Half, BFloat16, float>(dtype, [&]<class T>(T) {
+    for_each(context, channels * cells * TableParams::kWidth,
+             LayOutFilters<T>{filters, cells, outputs, matrix});
+  });
+}
+
+void table_gradients(const CudaContext& context, const TableGradientParams& p) {
+  const int64_t pieces = Piece::count(p.edges.geometry.lists, p.piece);
+  launch(context, table_gradients_kernel, {ceil_div(pieces * kLanes, kThreads), kThreads}, p,
+         pieces);
 }
 
 void sample_table(const CudaContext& context, const TableParams& p) {

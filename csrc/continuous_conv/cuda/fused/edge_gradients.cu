@@ -156,9 +156,10 @@ __device__ void make_slices(const Params& p, const FilterBatch* batches, const c
   using Layout = SliceLayout<F>;
   int product = warpgroup * Layout::kProducts, panel = 0;
   Sums<kRows> sums;
-  const auto use = [&](int /*n*/, const Fragment(&a)[4]) {
+  const auto use = [&](int /*n*/, const Fragment(&a)[1][4]) {
     const uint32_t high = shared_address(panels) + panel * panel_bytes<kRows>(p.visits.block_rows);
-    sums.multiply<F::kParts>(a, high, high + kLineBytes / 2, p.visits.block_rows, panel > 0);
+    sums.multiply<F::kParts>(a[0], high, high + kLineBytes / 2, p.visits.block_rows, panel > 0);
+    sums.finish();
     if (++panel < count) return;
     char* own =
         slices + 4 * Layout::word(product, sums.line(0)) + sums.row(0, 0) * Layout::kRowBytes;
@@ -175,7 +176,8 @@ __device__ void make_slices(const Params& p, const FilterBatch* batches, const c
     }
     ++product, panel = 0;
   };
-  stream_filter(batches + product * count, Layout::kProducts * count, [] { __syncthreads(); }, use);
+  stream_filter<1>(
+      batches + product * count, Layout::kProducts * count, [] { __syncthreads(); }, use);
 }
 
 // One axis of an edge, seen from a cell at the distance `below` under the edge's lower cell.
@@ -331,7 +333,7 @@ __global__ void __launch_bounds__(kThreads, 1) edge_sums_kernel(const __grid_con
   };
 
   Ranges ranges;
-  const auto slide = [&](int visit) { ranges.slide<F>(m, p.features, p.visits, warp, visit); };
+  const auto slide = [&](int visit) { ranges.slide<F>(m, p.visits, warp, visit); };
   slide(0);
   Step later{.visit = -1};
   later = later.next(ranges);
@@ -468,7 +470,7 @@ void edge_gradients(const CudaContext& context, const FusedGradientParams& given
            given.filters,
            {given.edges.features, g, F::kGroupChannels, plan.fused.copies_by_edge},
            {given.grad, g.lists.rows, Grads::kGroupChannels},
-           {g, kLine, g.lists.rows + ceil_div(g.lists.entries, plan.piece)}};
+           {g, kLine, Piece::count(g.lists, plan.piece)}};
   const auto passes = static_cast<int>(ceil_div(p.grads.groups, kPassPanels));
   p.visits = {0,
               p.edges.count,

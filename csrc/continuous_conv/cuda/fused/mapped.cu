@@ -18,16 +18,13 @@ constexpr int kRedone = kBroken / 2;
 
 __device__ Item item_at(const MapParams& p, int64_t n) {
   const Geometry& g = p.geometry;
-  const bool is_piece = p.piece > 0 && n >= g.lists.rows;
-  const int64_t cut = (n - g.lists.rows) * p.piece;
-  const int64_t i = is_piece ? g.lists.row_of(cut) : Chunk{p.order, 0, 0}[n];
-  if (i < 0) return {-1, kNoEdges};
-  Row row = p.piece > 0 ? g.lists.row(i) : g.short_row(i);
-  if (p.piece > 0 && row.size() > p.piece) {
-    const int64_t boundary = is_piece ? cut + p.piece : ceil_div(row.begin, p.piece) * p.piece;
-    row = {is_piece ? cut : row.begin, lesser(boundary, row.end), true};
-  } else if (is_piece) {
-    row.end = row.begin;
+  int64_t i = -1;
+  Row row{0, 0, true};
+  if (p.piece > 0) {
+    const Piece piece(g.lists, p.order, p.piece, n);
+    i = piece.row, row = piece.edges;
+  } else if (i = Chunk{p.order, 0, 0}[n]; i >= 0) {
+    row = g.short_row(i);
   }
   return {static_cast<int32_t>(i), row.valid ? kNoEdges : kBroken, static_cast<int32_t>(row.begin),
           static_cast<int32_t>(row.size())};

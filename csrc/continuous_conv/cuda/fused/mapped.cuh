@@ -167,8 +167,7 @@ struct MapParams {
   // Rows also start as redone, until sweep.cu trusts them, if this is something.
   const int32_t* filter_exponent;
 
-  // For the edges' gradients, where this is positive: longer rows are cut at its multiples, and
-  // item `rows + m` starts at the m-th.
+  // For the edges' gradients, where this is positive: the items are Pieces of this size.
   int piece;
 };
 
@@ -208,8 +207,6 @@ struct Visits {
   int block_rows;
   int stride, rows;
   int slices;
-  int tune = !getenv("NOPF");  // TUNE
-
   __device__ int turns() const {
     const unsigned each = gridDim.x * block_rows;
     return (last - top(0) + each - 1) / each;
@@ -225,8 +222,7 @@ class Ranges {
   // To hold at least 16 from this visit on. It also brings what those read into L2, since a load
   // from memory holds up the loads of all other warps.
   template <class F>
-  __device__ void slide(const MappedEdges& m, const ScaledPoints& points, const Visits& v, int warp,
-                        int visit) {
+  __device__ void slide(const MappedEdges& m, const Visits& v, int warp, int visit) {
     constexpr int kHalf = kWarp / 2;
 #pragma unroll 1
     for (end_ = max(end_, visit & -kHalf); end_ < visit + kHalf; end_ += kHalf) {
@@ -236,10 +232,10 @@ class Ranges {
       const int item = v.top(turn) + warp + (own - count * v.rows) * v.stride;
       const uint32_t* starts = m.starts_of(item);
       const int2 keys = m.tiling.keys_of(tile);
-      uint32_t begin = 0, end = 0, row = ~0U;
+      uint32_t begin = 0, end = 0;
       load_if(item < v.last, starts + keys.x, begin);
       load_if(item < v.last, starts + keys.y, end);
-      load_if(item < v.last, reinterpret_cast<const uint32_t*>(&m.items[item].row), row);
+
       if ((lane_id() ^ end_) % kWarp < kHalf) begin_ = begin, size_ = end - begin;
 
       const int later = item + 2 * gridDim.x * v.block_rows;
@@ -250,9 +246,6 @@ class Ranges {
         if (begin < end && group == 0)
           prefetch(m.record<F::kParts>(edge)), prefetch(m.vectors + edge);
       }
-      // In a convolution of a cloud with itself, each point is needed near its own row.
-      if (row < points.count && tile == 0 && group < points.groups && v.tune)
-        prefetch(points.group<F>(group) + 8 * row);
     }
   }
 

@@ -101,6 +101,34 @@ struct Weights {
   }
 };
 
+// The sums of a long row's earlier steps. They are seldom needed, and kept out of the registers.
+template <class F>
+struct RunTotals {
+  float values[Slice<F>::kLaneValues];
+
+  __device__ void add_to(Slice<F>& slice) const {
+#pragma unroll
+    for (int at = 0; at < Slice<F>::kLaneValues; ++at) {
+      float value;
+      asm volatile("ld.local.f32 %0, [%1];"
+                   : "=f"(value)
+                   : "l"(__cvta_generic_to_local(values + at))
+                   : "memory");
+      slice.sums[at / 4][at % 4] += value;
+    }
+  }
+
+  __device__ void take(Slice<F>& slice, bool adds) {
+    if (adds) add_to(slice);
+#pragma unroll
+    for (int at = 0; at < Slice<F>::kLaneValues; ++at)
+      asm volatile("st.local.f32 [%0], %1;" ::"l"(__cvta_generic_to_local(values + at)),
+                   "f"(slice.sums[at / 4][at % 4])
+                   : "memory");
+    slice = {};
+  }
+};
+
 // Makes a warp's slices. A step's edges are fetched two steps ahead, and its features one.
 template <class F, bool kWholeLines>
 class SliceMaker {
@@ -109,7 +137,7 @@ class SliceMaker {
                         int warp)
       : m_(m), points_(points), visits_(visits), warp_(warp) {
     asm volatile("" : "+r"(lane_));  // or it is read anew in each step
-    ranges_.slide<F>(m, points, visits, warp, 0);
+    ranges_.slide<F>(m, visits, warp, 0);
     step();
     fetch_edges();
     step();
@@ -120,17 +148,24 @@ class SliceMaker {
   __device__ Slice<F> next() {
     Slice<F> slice;
     const int visit = visit_++;
-    ranges_.slide<F>(m_, points_, visits_, warp_, visit);
+    ranges_.slide<F>(m_, visits_, warp_, visit);
     add_step<true>(slice);
-    for (;;) {
+    RunTotals<F> totals;
+    for (int steps = 1;; ++steps) {
       const bool goes_on = fetched_visit_ == visit;
       advance();
-      if (!goes_on) return slice;
+      if (!goes_on) {
+        if (F::kParts == 2 && steps > kRun) totals.add_to(slice);
+        return slice;
+      }
+      if (F::kParts == 2 && steps % kRun == 0) totals.take(slice, steps > kRun);
       add_step<false>(slice);
     }
   }
 
  private:
+  static constexpr int kRun = 32;  // steps that are summed apart, so that float32 keeps its digits
+
   template <bool kFirst>
   __device__ void add_step(Slice<F>& slice) const {
     typename SixteenLines<F>::Columns b;

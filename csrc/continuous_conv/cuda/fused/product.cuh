@@ -45,14 +45,25 @@ __device__ inline void publish_panels() {
 struct FilterBatch {
   Fragment steps[4][kWarpgroup];  // of 16 in depth: the high parts, then any low ones
 
+  // It stays out of L1, where it would push out the features. That alone would also make it the
+  // first
+  // to leave L2.
   __device__ void load(Fragment (&to)[4]) const {
+#if __CUDA_ARCH__ >= 800
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+#endif
 #pragma unroll
     for (int s = 0; s < 4; ++s) {
-      // It would push the features out of L1.
-      asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+      const Fragment* from = &steps[s][threadIdx.x % kWarpgroup];
+#if __CUDA_ARCH__ >= 800
+      asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
                    : "=r"(to[s].at[0]), "=r"(to[s].at[1]), "=r"(to[s].at[2]), "=r"(to[s].at[3])
-                   : "l"(__cvta_generic_to_global(&steps[s][threadIdx.x % kWarpgroup]))
+                   : "l"(__cvta_generic_to_global(from)), "l"(policy)
                    : "memory");
+#else
+      to[s] = bit_cast<Fragment>(__ldcg(reinterpret_cast<const uint4*>(from)));
+#endif
     }
   }
 
@@ -77,7 +88,8 @@ struct Sums {
   __device__ static int line(int i) { return threadIdx.x / kWarp % 4 * 16 + 8 * i + lane_id() / 4; }
   __device__ static int row(int j, int c) { return 8 * j + lane_id() % 4 * 2 + c; }
 
-  // A batch times the operand whose parts start at these addresses, in the first row.
+  // Adds a batch times the operand whose parts start at these addresses, in the first row. The sums
+  // are there after finish().
   template <int kParts>
   __device__ void multiply(const Fragment (&a)[4], uint32_t high, uint32_t low, int rows,
                            bool adds) {
@@ -93,9 +105,7 @@ struct Sums {
 #pragma unroll
     for (int s = 0; s < kSteps; ++s)
       wgmma<Half>(at, a[s], b[0] + 2 * s, adds || kParts == 2 || s > 0);
-    wgmma_commit();
 
-    wgmma_wait_all(at);
 #else
     if (!adds) memset(at, 0, sizeof(at));
     const int row = lane_id() / 16 * 8 + lane_id() % 8, byte = lane_id() / 8 % 2 * 16;
@@ -118,44 +128,62 @@ struct Sums {
     }
 #endif
   }
+
+  __device__ void finish() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    wgmma_commit();
+    wgmma_wait_all(at);
+#endif
+  }
 };
 
-// Calls use(n, batch) for `count` batches, and before that wait(), once the first is on its way.
-template <class Wait, class Use>
+// Calls use(n, batches) for `count` batches, kTogether at a time, while the next are in flight.
+// Before that it calls wait(), once the first are on their way.
+template <int kTogether, class Wait, class Use>
 __device__ void stream_filter(const FilterBatch* batches, int count, const Wait& wait,
                               const Use& use) {
   const uint32_t zero = gridDim.y - 1;
-  Fragment a[2][4];
-  batches[0].load(a[0]);
+  Fragment a[2][kTogether][4];
+  const auto load = [&](const FilterBatch* first, int side) {
+#pragma unroll
+    for (int n = 0; n < kTogether; ++n) first[n].load(a[side][n]);
+  };
+  load(batches, 0);
   wait();
 #pragma unroll 1
   for (int n = 0; n < count;) {
 #pragma unroll
-    for (int side = 0; side < 2; ++side, ++n) {
+    for (int side = 0; side < 2; ++side, n += kTogether) {
       if (side > 0 && n >= count) break;
-      // A wait for this batch would include the next, if that had been started. So its address
-      // depends on this one, by a zero that the compiler cannot see.
-      if (n + 1 < count) batches[n + 1 + (a[side][3].at[3] & zero)].load(a[1 - side]);
+      // A wait for these would include the next, if they had been started. So their address depends
+      // on these, by a zero that the compiler cannot see.
+      uint32_t none = zero;
+#pragma unroll
+      for (int at = 0; at < 4 * kTogether; ++at) none &= a[side][at / 4][at % 4].at[0];
+      const int next = n + kTogether + none;
+      if (next < count) load(batches + next, 1 - side);
       use(n, a[side]);
     }
   }
 }
 
-// The same with kAhead in flight. Only in code without branches has each its own wait.
+// The same one at a time, after kAhead have been started. In code without branches each load has
+// its own wait, so this keeps more in flight with as many registers.
 template <int kCount, int kAhead, class Wait, class Use>
-__device__ void stream_filter(const FilterBatch* batches, const Wait& wait, const Use& use) {
+__device__ void stream_filter_unrolled(const FilterBatch* batches, const Wait& wait,
+                                       const Use& use) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  Fragment a[kAhead][4];
+  Fragment a[kAhead][1][4];
 #pragma unroll
-  for (int n = 0; n < kAhead; ++n) batches[n].load(a[n]);
+  for (int n = 0; n < kAhead; ++n) batches[n].load(a[n][0]);
   wait();
 #pragma unroll
   for (int n = 0; n < kCount; ++n) {
     use(n, a[n % kAhead]);
-    if (n + kAhead < kCount) batches[n + kAhead].load(a[n % kAhead]);
+    if (n + kAhead < kCount) batches[n + kAhead].load(a[n % kAhead][0]);
   }
 #else
-  stream_filter(batches, kCount, wait, use);
+  stream_filter<1>(batches, kCount, wait, use);
 #endif
 }
 

@@ -91,6 +91,7 @@ struct Params {
   Visits visits;
   int first_tile, tiles;  // of outputs
   StoredPatches patches;
+  int mode = getenv("MODE") ? atoi(getenv("MODE")) : 0;  // TUNE
 };
 
 template <class F>
@@ -137,12 +138,13 @@ __device__ void make_slices(const Params& p, Buffers<F> buffers, int warp) {
 
 // The first warpgroup copies a slice to the stored patches. finish_copy lets go of the buffer.
 template <class F>
-__device__ void start_copy(const Params& p, const char* buffer, int panel_bytes, int top,
-                           int slice) {
+__device__ void copy_panels(const Params& p, const char* buffer, int panel_bytes, int top,
+                            int slice, int first, int count) {
   constexpr int kPanels = SliceLayout<F>::kPanels;
   const int bytes = p.visits.block_rows * kLineBytes;
 #pragma unroll 1
-  for (int panel = threadIdx.x / kWarp; panel < kPanels; panel += 4) {
+  for (int panel = first + __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); panel < first + count;
+       panel += 4) {
     char* to = p.patches.at(slice * kPanels + panel, top - p.visits.first);
     const char* from = buffer + panel * panel_bytes;
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -200,11 +202,12 @@ __device__ void store_rows(const Params& p, int top, int tile, const Totals& tot
   }
 }
 
-template <class F, int kAhead>
+template <class F, bool kHasRegisters, bool kRolled = kHasRegisters && F::kParts == 2>
 __device__ void use_slices(const Params& p, Buffers<F> buffers, int warpgroup) {
   constexpr int kPanels = SliceLayout<F>::kPanels;
   const Visits& v = p.visits;
   const int tile = p.first_tile + warpgroup;
+  constexpr int kTogether = kRolled ? 2 : 1;
   const bool copies = p.patches.bytes != nullptr && warpgroup == 0;
   uint32_t n = 0;
 #pragma unroll 1
@@ -215,25 +218,33 @@ __device__ void use_slices(const Params& p, Buffers<F> buffers, int warpgroup) {
       const auto wait = [&] {
         buffers.handover().wait_until_filled(n);
         publish_panels();
-        if (copies) start_copy<F>(p, buffers.of(n), buffers.panel, top, slice);
+        if (copies && (!kRolled || p.mode % 2 == 1 || p.out.data == nullptr))
+          copy_panels<F>(p, buffers.of(n), buffers.panel, top, slice, 0, kPanels);
         __syncwarp();
       };
-      const auto use = [&](unsigned batch, const Fragment(&a)[4]) {
-        const uint32_t high = shared_address(buffers.of(n)) + batch / F::kParts * buffers.panel +
-                              batch % F::kParts * (kLineBytes / 2);
-        if constexpr (F::kParts == 1) {
-          totals.multiply<1>(a, high, high, v.block_rows, true);
-        } else {
-          Totals sums;  // as in add_product
-          sums.multiply<2>(a, high, high + kPanels / 2 * buffers.panel, v.block_rows, false);
-          for (int at = 0; at < kRows / 2; ++at) totals.at[at] += sums.at[at];
+      const auto use = [&](unsigned first, const Fragment(&a)[kTogether][4]) {
+        if (kRolled && copies && p.mode % 2 == 0)
+          copy_panels<F>(p, buffers.of(n), buffers.panel, top, slice, first, kTogether);
+        Totals own;  // as in add_product
+        Totals& sums = F::kParts == 1 ? totals : own;
+#pragma unroll
+        for (int b = 0; b < kTogether; ++b) {
+          const unsigned batch = first + b;
+          const uint32_t high = shared_address(buffers.of(n)) + batch / F::kParts * buffers.panel +
+                                batch % F::kParts * (kLineBytes / 2);
+          sums.multiply<F::kParts>(a[b], high, high + kPanels / 2 * buffers.panel, v.block_rows,
+                                   F::kParts == 1 || b > 0);
         }
+        sums.finish();
+        for (int at = 0; at < kRows / 2 && F::kParts == 2; ++at) totals.at[at] += own.at[at];
       };
-      if (p.out.data != nullptr) {
-        stream_filter<kPanels, kAhead>(
-            p.filter.batches + (int64_t{tile} * v.slices + slice) * kPanels, wait, use);
-      } else {
+      const FilterBatch* batches = p.filter.batches + (int64_t{tile} * v.slices + slice) * kPanels;
+      if (p.out.data == nullptr) {
         wait();
+      } else if constexpr (kRolled) {
+        stream_filter<kTogether>(batches, kPanels, wait, use);
+      } else {
+        stream_filter_unrolled<kPanels, kHasRegisters ? 4 : 2>(batches, wait, use);
       }
       if (copies) finish_copy();
       buffers.handover().hand_back(n);
@@ -263,10 +274,11 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   constexpr bool kShifts = F::kWords == 4;
   if (kShifts && p.tiles == 1 && warp < 4) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 128;");
-    return use_slices<F, F::kParts == 1 ? 4 : 3>(p, buffers, 0);
+    if (F::kParts == 1 && p.mode >= 2) return use_slices<F, true, true>(p, buffers, 0);  // TUNE
+    return use_slices<F, true>(p, buffers, 0);
   }
 #endif
-  if (warp < 4 * p.tiles) return use_slices<F, 2>(p, buffers, warp / 4);
+  if (warp < 4 * p.tiles) return use_slices<F, false>(p, buffers, warp / 4);
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   if (kShifts) asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
 #endif
