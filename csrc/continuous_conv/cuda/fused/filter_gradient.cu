@@ -107,8 +107,10 @@ __global__ void __launch_bounds__(kTaskWarps* kWarp, 1) product_kernel(const Pro
   // In two parts a line is half of a panel of high parts, and the same half of the low ones.
   const int in_slice = line % p.slice_panels, panel = line - in_slice + in_slice / kParts;
   const int byte = (in_slice % kParts * 8 + lane_id() / 4) * sizeof(Fragment) / kParts;
+  // The last rows come first, since they are still in L2.
+  const auto from_end = [&](int step) { return p.steps - 1 - step; };
   const auto panel_at = [&](int part, int step) {
-    return p.patches.at(panel + part * p.slice_panels / 2, step * kStep);
+    return p.patches.at(panel + part * p.slice_panels / 2, from_end(step) * kStep);
   };
 
   struct Operands {
@@ -119,7 +121,8 @@ __global__ void __launch_bounds__(kTaskWarps* kWarp, 1) product_kernel(const Pro
     if (step >= p.steps) return;
 
     const Fragment* values =
-        p.values + (int64_t{step} * p.output_tiles + tile) * kBlocks * kParts * kWarp + lane_id();
+        p.values + (int64_t{from_end(step)} * p.output_tiles + tile) * kBlocks * kParts * kWarp +
+        lane_id();
 #pragma unroll
     for (int at = 0; at < 4 * kParts; ++at) {
       using Part = Pack<uint32_t, 4 / kParts>;
@@ -216,7 +219,8 @@ FilterGradient::FilterGradient(const CudaContext& context, const SweepParams& p,
              kStep),
       output_tiles_(static_cast<int>(ceil_div(p.outputs, kOutputs))) {
   patches.panels = slices * 4 * p.plan.fused.words;
-  patches.rows = static_cast<int>(steps_ * kStep);
+  patches.block_rows = p.plan.fused.block_rows;
+  patches.inverse_rows = 1.0F / patches.block_rows;
   const int64_t blocks = ceil_div(patches.panels, kTaskWarps) * output_tiles_;
   splits_ = greater<int64_t>(1, lesser(context.chip.multiprocessors / blocks, steps_ / 8));
 }

@@ -9,12 +9,15 @@ namespace torch_ops::continuous_conv::fused {
 
 // A copy of the panels of product.cuh, those of all slices.
 struct StoredPatches {
-  char* bytes;  // [panels, rows, 128]; null if they are not wanted
+  char* bytes;  // [blocks, panels, block_rows, 128]; null if they are not wanted
   int panels;
-  int rows;
+  int block_rows;
+  float inverse_rows;
 
   __device__ char* at(int panel, int row) const {
-    return bytes + (int64_t{panel} * rows + row) * kLineBytes;
+    const int block = Tiling::quotient(row / kStep, kStep * inverse_rows);
+    return bytes + static_cast<uint32_t>((block * (panels - 1) + panel) * block_rows + row) *
+                       size_t{kLineBytes};
   }
 };
 
@@ -23,7 +26,7 @@ class FilterGradient {
   FilterGradient(const CudaContext&, const SweepParams&, int slices);
 
   void lay_out(const auto& place) {
-    place(patches.bytes, int64_t{patches.panels} * patches.rows * kLineBytes);
+    place(patches.bytes, patches.panels * steps_ * kStep * kLineBytes);
 
     place(values_, steps_ * output_tiles_ * 4 * p_.plan.fused.parts * kWarp);
     place(sums_, int64_t{splits_} * output_tiles_ * patches.panels * task_sums());

@@ -167,12 +167,13 @@ __device__ void stream_filter(const FilterBatch* batches, int count, const Wait&
   }
 }
 
-// The same one at a time, after kAhead have been started. In code without branches each load has
+// The same one at a time. In code without branches each load has
 // its own wait, so this keeps more in flight with as many registers.
-template <int kCount, int kAhead, class Wait, class Use>
+template <int kCount, class Wait, class Use>
 __device__ void stream_filter_unrolled(const FilterBatch* batches, const Wait& wait,
                                        const Use& use) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr int kAhead = 2;
   Fragment a[kAhead][1][4];
 #pragma unroll
   for (int n = 0; n < kAhead; ++n) batches[n].load(a[n][0]);

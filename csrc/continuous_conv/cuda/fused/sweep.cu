@@ -91,7 +91,6 @@ struct Params {
   Visits visits;
   int first_tile, tiles;  // of outputs
   StoredPatches patches;
-  int mode = getenv("MODE") ? atoi(getenv("MODE")) : 0;  // TUNE
 };
 
 template <class F>
@@ -136,7 +135,8 @@ __device__ void make_slices(const Params& p, Buffers<F> buffers, int warp) {
   }
 }
 
-// The first warpgroup copies a slice to the stored patches. finish_copy lets go of the buffer.
+// The first warpgroup copies a slice to the stored patches, a few panels at a time where it can,
+// since loads queue behind them. finish_copy lets go of the buffer.
 template <class F>
 __device__ void copy_panels(const Params& p, const char* buffer, int panel_bytes, int top,
                             int slice, int first, int count) {
@@ -202,12 +202,12 @@ __device__ void store_rows(const Params& p, int top, int tile, const Totals& tot
   }
 }
 
-template <class F, bool kHasRegisters, bool kRolled = kHasRegisters && F::kParts == 2>
+template <class F, int kTogether>
 __device__ void use_slices(const Params& p, Buffers<F> buffers, int warpgroup) {
   constexpr int kPanels = SliceLayout<F>::kPanels;
   const Visits& v = p.visits;
   const int tile = p.first_tile + warpgroup;
-  constexpr int kTogether = kRolled ? 2 : 1;
+
   const bool copies = p.patches.bytes != nullptr && warpgroup == 0;
   uint32_t n = 0;
 #pragma unroll 1
@@ -218,12 +218,12 @@ __device__ void use_slices(const Params& p, Buffers<F> buffers, int warpgroup) {
       const auto wait = [&] {
         buffers.handover().wait_until_filled(n);
         publish_panels();
-        if (copies && (!kRolled || p.mode % 2 == 1 || p.out.data == nullptr))
+        if (copies && (kTogether == 1 || p.out.data == nullptr))
           copy_panels<F>(p, buffers.of(n), buffers.panel, top, slice, 0, kPanels);
         __syncwarp();
       };
       const auto use = [&](unsigned first, const Fragment(&a)[kTogether][4]) {
-        if (kRolled && copies && p.mode % 2 == 0)
+        if (kTogether > 1 && copies)
           copy_panels<F>(p, buffers.of(n), buffers.panel, top, slice, first, kTogether);
         Totals own;  // as in add_product
         Totals& sums = F::kParts == 1 ? totals : own;
@@ -241,10 +241,10 @@ __device__ void use_slices(const Params& p, Buffers<F> buffers, int warpgroup) {
       const FilterBatch* batches = p.filter.batches + (int64_t{tile} * v.slices + slice) * kPanels;
       if (p.out.data == nullptr) {
         wait();
-      } else if constexpr (kRolled) {
+      } else if constexpr (kTogether > 1) {
         stream_filter<kTogether>(batches, kPanels, wait, use);
       } else {
-        stream_filter_unrolled<kPanels, kHasRegisters ? 4 : 2>(batches, wait, use);
+        stream_filter_unrolled<kPanels>(batches, wait, use);
       }
       if (copies) finish_copy();
       buffers.handover().hand_back(n);
@@ -274,11 +274,10 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   constexpr bool kShifts = F::kWords == 4;
   if (kShifts && p.tiles == 1 && warp < 4) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 128;");
-    if (F::kParts == 1 && p.mode >= 2) return use_slices<F, true, true>(p, buffers, 0);  // TUNE
-    return use_slices<F, true>(p, buffers, 0);
+    return use_slices<F, 2>(p, buffers, 0);
   }
 #endif
-  if (warp < 4 * p.tiles) return use_slices<F, false>(p, buffers, warp / 4);
+  if (warp < 4 * p.tiles) return use_slices<F, 1>(p, buffers, warp / 4);
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   if (kShifts) asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
 #endif
