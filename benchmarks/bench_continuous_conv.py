@@ -63,6 +63,11 @@ class Convolution:
         wanted = [x for x in (self.features, self.filters, self.points) if x.requires_grad]
         torch.autograd.grad(self.forward(), wanted, self.grad)
 
+    def train_on_forces(self) -> None:
+        energy = (self.forward() * self.grad).sum()
+        (forces,) = torch.autograd.grad(energy, self.points, create_graph=True)
+        torch.autograd.grad(forces.square().sum(), [self.features, self.filters])
+
     def renew_lists(self) -> None:
         """Copies know nothing of the order and the inverse that the originals keep."""
         self.neighbors = torch_ops.Neighbors(*(tensor.clone() for tensor in self.neighbors))
@@ -95,6 +100,48 @@ def fluids(bench: Bench) -> Iterator[Row]:
             for dtype in TYPES:
                 work = Convolution(points, shape, dtype, neighbors=near)
                 yield from work.rows(bench, named(shape, side))
+
+
+@table("cuda")
+def precisions(bench: Bench) -> Iterator[Row]:
+    """The usual workload in the other types, and with derivatives by positions."""
+    points = fluid_block(SIDES[-1]).to(bench.device)
+    near, name = search(points), named(USUAL, SIDES[-1])
+    for variant in ("float32", "TF32", "float16", "bfloat16"):
+        work = Convolution(points, USUAL, getattr(torch, variant, torch.float32), neighbors=near)
+        torch.set_float32_matmul_precision("high" if variant == "TF32" else "highest")
+        if variant in ("TF32", "float16"):
+            yield Row(name, bench.time(work.forward), variant=variant)
+            yield Row(name + BACKWARD, bench.time(work.with_backward), variant=variant)
+        work.points = points.clone().requires_grad_()
+        yield Row(f"{name}, also to positions", bench.time(work.with_backward), variant=variant)
+        yield Row(f"{name}, training on forces", bench.time(work.train_on_forces), variant=variant)
+    torch.set_float32_matmul_precision("highest")
+
+
+@table("cuda")
+def kernel_points(bench: Bench) -> Iterator[Row]:
+    """The 40 nearest, 15 kernel points and 64→64."""
+    points = fluid_block(50).to(bench.device)
+    near = torch_ops.knn_search(points, points, 40)
+    for dtype in TYPES:
+        layer = torch_ops.nn.KPConv(64, 64, bias=False, device=bench.device, dtype=dtype)
+        features = torch.randn(len(points), 64, device=bench.device, dtype=dtype).requires_grad_()
+        basis = torch.rand(len(near.index), 15, device=bench.device)
+        calls = {
+            "basis_conv": partial(torch_ops.basis_conv, features, layer.weight, basis, near),
+            "KPConv": partial(layer, features, points, points, EXTENT, near),
+        }
+        for kind, call in calls.items():
+            name, variant = f"{kind}, {len(points):,} points", words(dtype)
+            step = partial(backward_of, call, [features, layer.weight], features.detach())
+            yield Row(name, bench.time(call), variant=variant)
+            peak = bench.peak_megabytes(step)
+            yield Row(name + BACKWARD, bench.time(step), variant=variant, megabytes=peak)
+
+
+def backward_of(call: Call, wanted: list[Tensor], grad: Tensor) -> None:
+    torch.autograd.grad(call(), wanted, grad)
 
 
 @table("cuda")
@@ -138,10 +185,6 @@ def real_clouds(bench: Bench) -> Iterator[Row]:
             yield from Convolution(cloud, USUAL, dtype, extent).rows(bench, path.stem)
 
 
-def train(model: torch.nn.Module, inputs: tuple[Any, ...], grad: Tensor) -> None:
-    torch.autograd.grad(model(*inputs), [inputs[0], *model.parameters()], grad)
-
-
 @table("cuda")
 def one_cell(bench: Bench) -> Iterator[Row]:
     """Each edge takes one cell of a 3³ filter, as in a convolution on voxels."""
@@ -155,7 +198,9 @@ def one_cell(bench: Bench) -> Iterator[Row]:
         inputs = work.features, voxels, voxels, 1.0
         name, variant = "voxel shell, with the search", words(dtype)
         yield Row(name, bench.time(partial(layer, *inputs)), variant=variant)
-        step = partial(train, layer, inputs, work.grad)
+        step = partial(
+            backward_of, partial(layer, *inputs), [work.features, layer.kernel], work.grad
+        )
         yield Row(name + BACKWARD, bench.time(step), variant=variant)
     work = Convolution(voxels, shape, torch.float32, 3.0, near, **ONE_CELL)
     yield from work.rows(bench, "voxel shell, lists given")
@@ -179,6 +224,12 @@ def fluid_network(bench: Bench) -> Iterator[Row]:
         moved, _, needed = ours.step(*arguments)
         return *torch.autograd.grad(moved.square().mean(), list(ours.parameters())), needed
 
+    def unrolled(*arguments: Any) -> tuple[Tensor, ...]:
+        *first, needed = ours.step(*arguments)
+        second, _, more = ours.step(*first, *arguments[2:])
+        loss = first[0].square().mean() + second.square().mean()
+        return *torch.autograd.grad(loss, list(ours.parameters())), needed.maximum(more)
+
     torch.manual_seed(0)
     ours = FluidNetwork()
     networks = {"our layers": ours, "Open3D's layers": Open3dNetwork()}
@@ -197,6 +248,8 @@ def fluid_network(bench: Bench) -> Iterator[Row]:
         yield Row(name, forward, variant="one CUDA graph")
         training = bench.time(partial(Replay(gradients), *state))
         yield Row(name + BACKWARD, training, variant="one CUDA graph")
+        two = bench.time(partial(Replay(unrolled), *state))
+        yield Row(f"{name}, two steps{BACKWARD}", two, variant="one CUDA graph")
 
 
 @table("cpu")

@@ -33,6 +33,8 @@ LAYERS = {
         lambda: nn.MomentumConservingConv(3, 2, (4, 4)),
         lambda: (torch.randn(20, 3), torch.rand(20, 2), torch.tensor(0.9)),
     ),
+    "KPConv": (lambda: nn.KPConv(3, 2, 5), two_clouds),
+    "FourierConv": (lambda: nn.FourierConv(3, 2, (2, 3, 4), window="poly6"), two_clouds),
     "IntegralImage": (lambda: nn.IntegralImage(pad=True), lambda: (torch.rand(2, 5, 6),)),
     "BoxFilter": (lambda: nn.BoxFilter((3, 2)), lambda: (torch.rand(2, 5, 6),)),
     "SparseLinear": (sparse_linear, lambda: (torch.randn(4, 7),)),

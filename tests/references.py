@@ -222,6 +222,13 @@ def continuous_conv(
     )
 
 
+def basis_conv(features, filters, basis, index, row_splits):
+    terms = basis.double()[:, :, None] * features.double()[index.long(), None]
+    patches = terms.new_zeros(len(row_splits) - 1, *terms.shape[1:])
+    patches = patches.index_add(0, rows_of(row_splits), terms)
+    return patches.flatten(1) @ filters.double().flatten(0, 1)
+
+
 def integral_image(image, pad=False, squared=False):
     wide = image.double() if image.is_floating_point() else image.long()
     table = (wide * wide if squared else wide).cumsum(-1).cumsum(-2)

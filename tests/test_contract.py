@@ -177,27 +177,8 @@ def test_gradcheck(op, device):
 
 @each(lambda op: op.differentiable)
 def test_second_order(op, device):
-    inputs = inputs_for(op, device, torch.float64, 5)
-    arguments = [
-        x.requires_grad_(x.is_floating_point() and name not in op.first_order)
-        for name, x in inputs.items()
-    ]
+    arguments = leaves(inputs_for(op, device, torch.float64, 5))
     assert torch.autograd.gradgradcheck(op.call, arguments, fast_mode=True, check_fwd_over_rev=True)
-
-
-@each(lambda op: op.first_order)
-def test_missing_second_order_raises(op, device):
-    inputs = inputs_for(op, device)
-    for name in op.first_order:
-        x = inputs[name].clone().requires_grad_()
-        out = op.call(*{**inputs, name: x}.values())
-        (grad,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
-        with pytest.raises(RuntimeError, match=r"second derivative .* not implemented"):
-            torch.autograd.grad(grad.sum(), x)
-        with pytest.raises(RuntimeError, match=r"second derivative .* not implemented"):
-            torch.func.hessian(
-                lambda x, name=name: op.call(*{**inputs, name: x}.values()).square().sum()
-            )(x)
 
 
 @each(lambda op: op.differentiable)

@@ -6,6 +6,7 @@ from pathlib import Path
 import demo
 import momentum
 import poisson
+import potential
 import pytest
 import sauvola
 import torch
@@ -24,6 +25,14 @@ def test_the_conserving_network_learns_the_forces(device):
     right = momentum.true_accelerations(frames[-1])
     assert (network(frames[-1]) - right).norm() < 0.2 * right.norm()
     assert momentum.drift(momentum.rollout(network, momentum.start(device), 30)[1]).max() < 1e-6
+
+
+def test_a_potential_is_learned_from_forces_and_its_window_conserves_energy(device):
+    frames, _ = momentum.rollout(momentum.true_accelerations, momentum.start(device), 200)
+    network = potential.train("poly6", frames[:150], 300)
+    right = momentum.true_accelerations(frames[-1])
+    assert (network.forces(frames[-1]) - right).norm() < 0.25 * right.norm()
+    assert potential.energy_change(network, momentum.start(device), 60).abs().max() < 0.01
 
 
 def test_sauvola_finds_the_ink(device):
@@ -49,6 +58,7 @@ def test_conjugate_gradients_solve_the_poisson_problem(device):
         "fluid_open3d.py {weights} --steps 2",
         "momentum.py --steps 2 --output {output}.png",
         "poisson.py --side 32 --output {output}.png",
+        "potential.py --steps 2 --output {output}.png",
         "sauvola.py --output {output}.png",
     ],
     ids=lambda command: command.split()[0],

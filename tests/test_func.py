@@ -47,7 +47,7 @@ def test_jacobians(op, device):
 @each_differentiable
 def test_hessian(op, device):
     inputs = inputs_for(op, device, torch.float64, 3)
-    names = [name for name in real_names(inputs) if name not in op.first_order]
+    names = real_names(inputs)
     function, at = of(op, inputs, names), tuple(inputs[name] for name in names)
 
     def loss(*x):

@@ -65,13 +65,16 @@ def good_calls(device, recorded={}):  # noqa: B006
                 0.5,
             ),
         )
-        torch_ops.invert_neighbors(torch_ops.knn_search(x[:, :3], x[:, :3], 2))
+        near = torch_ops.knn_search(x[:, :3], x[:, :3], 2)
+        torch_ops.invert_neighbors(near)
         for bits in (8, 4):
             layer = torch_ops.nn.QuantizedLinear(16, 3, bits=bits, device=device)
             layer(x.clone().requires_grad_()).sum().backward()
         torch_ops.quantize(x, x[:, :2].abs(), codes[:, :2], group_size=8)
+        torch_ops.nn.KPConv(16, 2, 3, device=device)(x, x[:, :3], x[:, :3], 4.0)
         torch_ops.batch_to_row_splits(torch.arange(5, device=device) // 2)
     for op, args in (
+        (ops._window, (x[:, :3], x[:, :3], scale, *near[:2], "poly6", None, None, False)),
         (ops.saturate_cast, (x, torch.int8)),
         (ops.quantize, (x, None, None, torch.int8, 8, "row", None)),
         (ops.dequantize, (codes, scale)),

@@ -1,7 +1,7 @@
 """What users have saved must open in every later release. Never write the files in stored/ again.
 
 Format version 1:
-  layers.pt  for each name in layers.py, a state dict, inputs and the output
+  layers.pt  for each layer of that time, a state dict, inputs and the output
   model.pt   the scripted model of examples/deploy.py
   model_run.pt  inputs for it, its output, and the gradients of that output's sum of squares
   pickles.pt  the same layers whole, sparse matrices, and a periodic Neighbors with its convolution
@@ -22,6 +22,7 @@ import torch_ops
 
 TESTS = Path(__file__).parent
 VERSION_1 = TESTS / "stored" / "1"
+IN_VERSION_1 = [name for name in LAYERS if name not in ("KPConv", "FourierConv")]
 
 
 def test_every_recorded_schema_still_works():
@@ -36,7 +37,7 @@ def test_every_recorded_schema_still_works():
         assert schema.is_backward_compatible_with(recorded[name]), name
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", IN_VERSION_1)
 def test_state_dict(name, device):
     state, inputs, expected = torch.load(VERSION_1 / "layers.pt", map_location=device)[name]
     layer = LAYERS[name][0]().to(device)
@@ -60,7 +61,7 @@ def pickles(device):
     return torch.load(VERSION_1 / "pickles.pt", map_location=device, weights_only=False)
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", IN_VERSION_1)
 def test_pickled_layer(name, device):
     layer, inputs, expected = pickles(device)["layers"][name]
     assert_matches(layer(*inputs), expected, 1e-5)

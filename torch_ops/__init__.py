@@ -4,7 +4,7 @@ from torch_ops._library import include_path, library_path  # isort: skip (the ot
 
 from torch_ops import _batching, nn, pyg  # noqa: F401 (it registers rules)
 from torch_ops.choices import kernel_choices
-from torch_ops.continuous_conv import continuous_conv, continuous_conv_transpose
+from torch_ops.continuous_conv import basis_conv, continuous_conv, continuous_conv_transpose
 from torch_ops.csr_spmv import CsrMatrix, csr_spmv
 from torch_ops.integral_image import box_filter, box_sum, integral_image
 from torch_ops.neighbors import (
@@ -33,6 +33,7 @@ __version__ = "0.3.0"
 __all__ = [
     "CsrMatrix",
     "Neighbors",
+    "basis_conv",
     "batch_to_row_splits",
     "box_filter",
     "box_sum",

@@ -101,12 +101,14 @@ def _more_points(b: Batched) -> Results:
         b.names & {"filters", "offset", "period", "extents"}
         or b["check"]
         or b["spare"]
-        or b["out_row_splits"] is not None
+        or b.arguments.get("out_row_splits") is not None
         or b.size * points >= 2**31 - 1
     ):
         return None
-    names = ["grad", "features", "inp_positions", "out_positions", "weights", "motion"]
-    names += ["extents"] if b["extents"].dim() > 0 and b["extents"].size(0) != 1 else []
+    names = ["grad", "features", "basis"]
+    if "basis" not in b.arguments:
+        names[2:] = ["inp_positions", "out_positions", "weights", "motion"]
+        names += ["extents"] if b["extents"].dim() > 0 and b["extents"].size(0) != 1 else []
     index = b.expanded("index")
     copy = torch.arange(b.size, device=index.device)[:, None]
     splits = b.expanded("row_splits") + copy * index.size(1)
@@ -121,23 +123,29 @@ def _more_points(b: Batched) -> Results:
     )
 
 
-_OPERANDS = ("grad", "features", "filters")
-# The result for one operand, another operand, and the axes of channels that the two share.
+_OPERANDS = ("grad", "features", "filters", "basis")
+# The result for one operand, another operand, and the axes of channels that the two share, counted
+# from the last.
 _SHARED_CHANNELS = (
-    ("grad", "filters", 1, 4),
-    ("features", "filters", 1, 3),
-    ("filters", "grad", 4, 1),
-    ("filters", "features", 3, 1),
+    ("grad", "filters", -1, -1),
+    ("features", "filters", -1, -2),
+    ("filters", "grad", -1, -1),
+    ("filters", "features", -2, -1),
 )
 
 
 def _convolve(b: Batched) -> Results:
-    wanted = [name for name, flag in zip(_OPERANDS, b["wanted"], strict=True) if flag]
-    for result, source, result_axis, source_axis in _SHARED_CHANNELS:
+    wanted = [name for name, flag in zip(_OPERANDS, b["wanted"], strict=False) if flag]
+    for result, source, *from_last in _SHARED_CHANNELS:
         # Of the result's own operand, only the shape counts.
         if wanted == [result] and source in b.names and b.only(source, result):
-            wider = {source: b.merged(source, source_axis), result: b.merged(result, result_axis)}
-            return b.split(b.run(**wider), result_axis)
+            axes = {
+                name: axis
+                + (b["filters"].dim() - ("filters" in b.names) if name == "filters" else 2)
+                for name, axis in zip((result, source), from_last, strict=True)
+            }
+            wider = {name: b.merged(name, axis) for name, axis in axes.items()}
+            return b.split(b.run(**wider), axes[result])
     return None if "filters" in wanted else _more_points(b)
 
 
@@ -177,7 +185,8 @@ _RULES: dict[str, Callable[[Batched], Results] | None] = {
     "_search": _more_queries,
     **dict.fromkeys(("neighbors_from_lists", "invert_neighbors", "_row_splits")),
     **dict.fromkeys(("_farthest_points", "_voxels")),
-    "_convolve": _convolve,
+    **dict.fromkeys(("_convolve", "_basis_convolve"), _convolve),
+    "_influences": partial(_more_rows, "displacement", (), 0),
     **dict.fromkeys(("_convolve_edge_gradients", "_edge_windows"), _more_points),
     **dict.fromkeys(("integral_image", "_window_sum"), partial(_leading_axis, 2)),
     "box_sum": partial(_more_images, 2),

@@ -120,3 +120,30 @@ def continuous_conv_transpose(
         box_splits_of(neighbors),
         has_spare_room(neighbors),
     )
+
+
+def basis_conv(
+    features: Tensor, filters: Tensor, basis: Tensor, neighbors: Neighbors, check: bool = False
+) -> Tensor:
+    """Row i is the sum over its edges e, and k, of `basis[e, k] * features[index[e]] @ filters[k]`.
+
+    Args:
+        features: `[N, Cin]`, float32, float64, float16 or bfloat16.
+        filters: `[K, Cin, Cout]` of the same type, with K from 1 to 1,024.
+        basis: `[E, K]`, of that type, float64, or beside 16-bit features float32.
+        neighbors: one row of input points for each output point.
+        check: whether to check the lists once more, which waits for the GPU.
+
+    Returns:
+        `[M, Cout]`
+    """
+    check_points(neighbors, features, "features")
+    return torch.ops.torch_ops.basis_conv(
+        features,
+        filters,
+        basis,
+        neighbors.index,
+        neighbors.row_splits,
+        check,
+        has_spare_room(neighbors),
+    )

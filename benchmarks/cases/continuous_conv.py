@@ -30,6 +30,7 @@ class Work:
     options: dict[str, Any]
     transposed: bool
     pairwise: bool = False  # an edge carries the sum of its ends' features, as for momentum
+    longest: int = 0  # row, for the twins that pad
 
     def plain(self) -> Tensor:
         points, options, filters = self.points, self.options, self.filters
@@ -144,6 +145,68 @@ def layer(draw: Draw) -> Case:
     conv = make_layer(getattr(torch_ops.nn, draw.name.removeprefix("nn.")), work)
     ours = partial(conv, work.features, work.points, work.points, 2 * work.radius, work.near)
     return work.case(ours, conv.bias)
+
+
+def by_basis(work: Work, filters: Tensor, basis: Tensor) -> Tensor:
+    """As KPConv's own code does it: rows padded to one length, and a batched product."""
+    assert work.near is not None
+    index, splits = work.near[:2]
+    rows = rows_of(splits, len(index))
+    places = rows, torch.arange(len(index), device=index.device) - splits[rows]
+    shape = len(splits) - 1, work.longest
+    sources = index.new_zeros(shape).index_put(places, index)
+    weights = work.features.new_zeros(*shape, len(filters))
+    weights = weights.index_put(places, basis.to(weights.dtype))
+    return (weights.mT @ work.features[sources]).flatten(1) @ filters.flatten(0, 1)
+
+
+def draw_basis_work(draw: Draw) -> Work:
+    work = draw_work(draw, False, *(["positions"] if draw.name.startswith("nn") else []))
+    assert work.near is not None
+    work.longest = int(work.near.row_splits.diff().max())
+    return work
+
+
+@case("basis_conv")
+def basis_function(draw: Draw) -> Case:
+    work, count = draw_basis_work(draw), draw.pick(1, 8, 15, 64)
+    assert work.near is not None
+    draw.note(f"K = {count}")
+    dtype = work.features.dtype
+    filters = draw.normal(count, *work.filters.shape[-2:], dtype=dtype).requires_grad_()
+    basis = draw.normal(len(work.near.index), count, dtype=dtype)
+    basis.requires_grad_(draw.flag("basis gradients"))
+    return Case(
+        partial(torch_ops.basis_conv, work.features, filters, basis, work.near),
+        {TORCH: partial(by_basis, work, filters, basis)},
+        tuple(x for x in (work.features, filters, basis) if x.requires_grad),
+        dtype=dtype,
+    )
+
+
+@case("nn.KPConv", "nn.FourierConv")
+def basis_layer(draw: Draw) -> Case:
+    work = draw_basis_work(draw)
+    near, points = work.near, work.points
+    assert near is not None
+    kind = getattr(torch_ops.nn, draw.name.removeprefix("nn."))
+    conv = kind(*work.filters.shape[-2:], bias=False, dimensions=points.size(1))
+    conv.to(work.filters.device, work.filters.dtype)
+
+    def plain() -> Tensor:
+        q = (points[near.index] - points[rows_of(near.row_splits, len(near.index))]) / work.radius
+        if kind is torch_ops.nn.KPConv:
+            basis = (1 - (q[:, None] - conv.kernel_points).norm(dim=2) / conv.influence).relu()
+        else:
+            basis = conv._basis(q)  # it is plain torch
+        return by_basis(work, conv.weight.flatten(0, -3), basis)
+
+    return Case(
+        partial(conv, work.features, points, points, 2 * work.radius, near),
+        {TORCH: plain},
+        tuple(x for x in (work.features, conv.weight, points) if x.requires_grad),
+        dtype=work.features.dtype,
+    )
 
 
 @case("nn.MomentumConservingConv")

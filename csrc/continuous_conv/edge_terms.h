@@ -1,7 +1,7 @@
 // What one edge adds to the eight cells around it, for the kernels that take any geometry.
 #pragma once
 
-#include "continuous_conv/edges.h"
+#include "continuous_conv/motion.h"
 
 namespace torch_ops::continuous_conv {
 
@@ -12,32 +12,23 @@ struct EdgeTerms {
   A weights[8];  // by corner
 };
 
-// The derivatives of the weights along the geometry's motion. Only the first slope of each Dual is
-// used.
-template <class A>
-TORCH_OPS_HD EdgeTerms<A> moving_terms(const Geometry& g, const Edge<A>& edge, const A* motion) {
-  const auto moving = [&](int a) {
-    Dual<A> q = edge.q[a];
-    q.slope[0] = edge.scale[a] * (motion[a] - edge.q[a] * motion[3 + a] / 2);
-    return q;
+// The derivatives of the weights along the geometry's motions. It is called, so that its registers
+// do not weigh on the kernels' usual path.
+template <class A, int kMotions>
+[[gnu::noinline]] TORCH_OPS_HD EdgeTerms<A> moving_terms(const Geometry& g, const Edge<A>& edge,
+                                                         int64_t at) {
+  using J = Jet<A, kMotions>;
+  const MovedSample<A, kMotions> moved(g, FilterGrid<A>(g), edge, at);
+  const Corners<A> corners(g, moved.sample.t);
+  const auto along = [](const Taps<A>& taps, int side, const J& travel) {
+    return J(taps.weight[side]) + taps.slope[side] * travel;
   };
-  const Vector<Dual<A>> q{moving(0), moving(1), moving(2)};
-  const Vector<Dual<A>> m = map_to_cube(g.mapping, q);
-  const Dual<A> window = window_at(g.window, q);
-  const FilterGrid<A> grid(g);
-  const auto speed = [&](const GridAxis<A>& axis, int a) {
-    return axis.follows(axis.at(m[a].value)) *
-           (axis.scale * m[a].slope[0] + (g.align_corners ? 0 : motion[6 + a]));
-  };
-  const Vector<A> by{speed(grid.x, 0), speed(grid.y, 1), speed(grid.z, 2)};
-  const Sample<A> sample = grid.place({m.x.value, m.y.value, m.z.value}, edge.weight);
-  const Corners<A> corners(g, sample.t);
-  EdgeTerms<A> terms{edge.column, sample.t, {}};
+  EdgeTerms<A> terms{edge.column, moved.sample.t, {}};
   for (int c = 0; c < 8; ++c) {
-    const Vector<A> slope = corners.slope(c);
     terms.weights[c] =
-        sample.weight * (window.slope[0] * corners.weight(c) +
-                         window.value * (slope.x * by.x + slope.y * by.y + slope.z * by.z));
+        moved.sample.weight * derivative_of(moved.window * along(corners.x, c & 1, moved.travel.x) *
+                                            along(corners.y, c >> 1 & 1, moved.travel.y) *
+                                            along(corners.z, c >> 2, moved.travel.z));
   }
   return terms;
 }
@@ -46,8 +37,10 @@ TORCH_OPS_HD EdgeTerms<A> moving_terms(const Geometry& g, const Edge<A>& edge, c
 template <class A>
 TORCH_OPS_HD EdgeTerms<A> edge_terms(const Geometry& g, int64_t i, int64_t k) {
   const Edge<A> edge = read_edge<A>(g, i, k);
-  if (g.motion != nullptr && edge.column >= 0)
-    return moving_terms(g, edge, static_cast<const A*>(g.motion) + 9 * fetch_link(g, k).weight_at);
+  if (g.motions > 0 && edge.column >= 0) {
+    const int64_t at = fetch_link(g, k).weight_at;
+    return g.motions == 1 ? moving_terms<A, 1>(g, edge, at) : moving_terms<A, 2>(g, edge, at);
+  }
   const Sample<A> sample = sample_of(g, edge);
   const Corners<A> corners(g, sample.t);
   EdgeTerms<A> terms{edge.column, sample.t, {}};

@@ -1,7 +1,7 @@
 // A value for each edge, in float64, on either device.
 #pragma once
 
-#include "continuous_conv/edges.h"
+#include "continuous_conv/motion.h"
 
 namespace torch_ops::continuous_conv {
 
@@ -28,14 +28,25 @@ struct EdgeValues {
     } else if (p.value == Value::Displacement) {
       for (int a = 0; a < 3; ++a)
         static_cast<float*>(p.out)[3 * k + a] = static_cast<float>(checked(edge.q[a]));
+    } else if (g.motions == 0 || edge.column < 0) {
+      store_slopes<0>(k, edge);
     } else {
-      const Dual<double> window = window_at(g.window, variables(edge.q));
-      for (int a = 0; a < 3; ++a) {
-        const double factor = p.value == Value::WindowByExtents ? -edge.q[a] / 2
-                              : g.transposed                    ? -1
-                                                                : 1;
-        static_cast<double*>(p.out)[3 * k + a] = checked(factor * window.slope[a] * edge.scale[a]);
-      }
+      store_slopes<1>(k, edge);
+    }
+  }
+
+  template <int kMotions>
+  TORCH_OPS_HD void store_slopes(int64_t k, const Edge<double>& edge) const {
+    using J = Jet<double, kMotions>;
+    const MovedEdge<double, kMotions> moved(p.geometry, edge, k);
+    const Dual<J> window = window_at(p.geometry.window, variables(moved.q));
+    for (int a = 0; a < 3; ++a) {
+      const J factor = p.value == EdgeValueParams::Value::WindowByExtents
+                           ? -0.5 * moved.q[a]
+                           : J(p.geometry.transposed ? -1 : 1);
+      static_cast<double*>(p.out)[3 * k + a] =
+          edge.column < 0 ? poison<double>()
+                          : derivative_of(factor * window.slope[a] * moved.scale[a]);
     }
   }
 };

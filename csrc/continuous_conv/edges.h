@@ -49,6 +49,21 @@ TORCH_OPS_HD RawEdge<T> fetch_edge(const Geometry& g, const Link& link, bool wit
   return raw;
 }
 
+// An edge's weights in a given basis. A bad edge has none, and NaN counts in their place.
+template <class T>
+struct BasisEdge {
+  int32_t column;
+  const T* weights;
+
+  TORCH_OPS_HD static BasisEdge read(const Geometry& g, int64_t k) {
+    const Link link = fetch_link(g, k);
+    const int32_t column = fetch_edge<T>(g, link, false).column;
+    return {column, static_cast<const T*>(g.basis) + (column < 0 ? 0 : link.weight_at * g.size[0])};
+  }
+
+  TORCH_OPS_HD T operator[](int cell) const { return column < 0 ? poison<T>() : weights[cell]; }
+};
+
 template <class T>
 TORCH_OPS_HD Vector<T> row_position(const Geometry& g, int64_t i) {
   const T* at = static_cast<const T*>(g.row_positions) + 3 * i;
@@ -242,6 +257,12 @@ struct Corners {
     const int a = c & 1, b = c >> 1 & 1, d = c >> 2;
     return {x.slope[a] * y.weight[b] * z.weight[d], x.weight[a] * y.slope[b] * z.weight[d],
             x.weight[a] * y.weight[b] * z.slope[d]};
+  }
+  // By the other two axes.
+  TORCH_OPS_HD Vector<T> mixed(int c) const {
+    const int a = c & 1, b = c >> 1 & 1, d = c >> 2;
+    return {x.weight[a] * y.slope[b] * z.slope[d], x.slope[a] * y.weight[b] * z.slope[d],
+            x.slope[a] * y.slope[b] * z.weight[d]};
   }
 };
 

@@ -21,7 +21,7 @@ struct Vector {
 template <class T>
 TORCH_OPS_HD Vector<Dual<T>> variables(const Vector<T>& q) {
   Vector<Dual<T>> out{q.x, q.y, q.z};
-  out.x.slope[0] = out.y.slope[1] = out.z.slope[2] = 1;
+  out.x.slope[0] = out.y.slope[1] = out.z.slope[2] = T(1);
   return out;
 }
 

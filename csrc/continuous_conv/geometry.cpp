@@ -65,6 +65,9 @@ OwnedGeometry::OwnedGeometry(const Convolution& c, FilterOptions options, at::Sc
           .weights = data(c.weights),
           .weight_order = nullptr,
           .motion = data(c.motion),
+          .motions = c.motions(),
+          .basis = nullptr,
+          .has_basis = false,
           .longest_row = 0,
           .size = {cells(2), cells(1), cells(0)},
           .mapping = options.mapping,
@@ -80,11 +83,22 @@ OwnedGeometry::OwnedGeometry(const Convolution& c, FilterOptions options, at::Sc
   }
 }
 
+OwnedGeometry::OwnedGeometry(const Tensor& basis, const Tensor& index, const Tensor& row_splits,
+                             int64_t columns, bool spare)
+    : real_(basis.scalar_type()), index_(index.contiguous()), row_splits_(row_splits.contiguous()) {
+  view.lists = lists_of(index_, row_splits_, columns, spare);
+  view.basis = borrow(basis);
+  view.has_basis = true;
+  view.size[0] = static_cast<int>(basis.size(1)), view.size[1] = view.size[2] = 1;
+  view.window = Window::None;
+}
+
 const void* OwnedGeometry::borrow(const Tensor& tensor) {
   return owned_.emplace_back(tensor.contiguous()).const_data_ptr();
 }
 
 void OwnedGeometry::point_at_positions() {
+  if (view.has_basis) return;
   const bool by_edge = view.positions_by_edge;
   view.row_positions = by_edge ? borrow(at::zeros(row_positions_.sizes(), displacements_.options()))
                                : row_positions_.const_data_ptr();

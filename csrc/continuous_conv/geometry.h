@@ -12,6 +12,10 @@ class OwnedGeometry {
   // The edges by output point, for kernels that compute in `real`.
   OwnedGeometry(const Convolution& c, FilterOptions options, at::ScalarType real);
 
+  // The same with a basis, [E, K], in such a type.
+  OwnedGeometry(const Tensor& basis, const Tensor& index, const Tensor& row_splits, int64_t columns,
+                bool spare);
+
   // From here on the view has the edges by input point.
   void invert();
 

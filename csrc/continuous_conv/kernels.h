@@ -35,9 +35,15 @@ struct Geometry {
   const void* weights;          // [edges] or null
   const int64_t* weight_order;  // [edges] or null: edge k has weights[weight_order[k]]
 
-  // [edges, 3, 3] or null, indexed as the weights are: how fast each edge's displacement from the
-  // filter's centre, extents and offset change. The edge then counts by its derivative.
+  // [edges, motions, 3, 3], indexed as the weights are: how fast each edge's displacement from the
+  // filter's centre, extents and offset change. The edge then counts by its derivative along all.
   const void* motion;
+  int motions;  // up to 2, and for the edges' gradients 1
+
+  // [edges, cells], indexed likewise: each edge's weights in the cells, which lie along x. With
+  // it, only the lists and the sizes count.
+  const void* basis;
+  bool has_basis;
 
   int64_t longest_row;  // see SweepPlan
 
@@ -140,7 +146,7 @@ struct EdgeGradientParams {
   void* column_position;            // [edges, 3]; the row's position has the opposite
   void* extents;                    // [edges, 3]
   void* offset;                     // [edges, 3]
-  void* weights;                    // [edges]
+  void* weights;                    // [edges], or by the basis [edges, cells]
 };
 
 // [cells, A, B], with any strides.
@@ -213,6 +219,16 @@ struct EdgeValueParams {
   void* out;
 };
 
+// max(0, 1 - |displacement[e] - points[k]|)
+struct InfluenceParams {
+  DType dtype;
+  int64_t edges, count;
+  int dimensions;
+  const void* displacement;  // [edges, dimensions]
+  const void* points;        // [count, dimensions]
+  void* out;                 // [edges, count]
+};
+
 // The rows in an order in which those close in space follow each other, so that the features they
 // share are still in cache. The CPU prefetches instead.
 struct OrderParams {
@@ -242,6 +258,8 @@ void edge_gradients(const CpuContext&, const EdgeGradientParams&);
 void edge_gradients(const CudaContext&, const EdgeGradientParams&);
 void edge_values(const CpuContext&, const EdgeValueParams&);
 void edge_values(const CudaContext&, const EdgeValueParams&);
+void influences(const CpuContext&, const InfluenceParams&);
+void influences(const CudaContext&, const InfluenceParams&);
 
 // Both stages, where each edge meets one cell.
 void one_cell_sweep(const CpuContext&, const SweepParams&);

@@ -15,19 +15,6 @@ namespace {
 constexpr int64_t kMaxFilterSize = 1024;
 constexpr int64_t kMaxChannels = 1 << 30;
 
-// Of the features' type, of float32 beside 16-bit features, or of float64 beside any.
-void check_real(Arg arg, const Tensor& features) {
-  const at::ScalarType type = features.scalar_type();
-  if (arg.tensor.scalar_type() == at::kDouble) {
-    check_dtype(arg, at::kDouble);
-  } else if (accumulation_type(type) == type) {
-    check_dtype(arg, type);
-  } else {
-    check_dtype(arg, {at::kFloat, type});
-  }
-  check_device(arg, {"features", features});
-}
-
 void check_extents(const Convolution& c) {
   const Arg extents{"extents", c.extents};
   if (c.extents.dim() == 0) {
@@ -48,6 +35,19 @@ void check_extents(const Convolution& c) {
 
 }  // namespace
 
+// Of the features' type, of float32 beside 16-bit features, or of float64 beside any.
+void check_real(Arg arg, const Tensor& features) {
+  const at::ScalarType type = features.scalar_type();
+  if (arg.tensor.scalar_type() == at::kDouble) {
+    check_dtype(arg, at::kDouble);
+  } else if (accumulation_type(type) == type) {
+    check_dtype(arg, type);
+  } else {
+    check_dtype(arg, {at::kFloat, type});
+  }
+  check_device(arg, {"features", features});
+}
+
 void check_real_vector(const char* name, const OptionalTensor& vector, const c10::SymInt& size,
                        const Tensor& features) {
   if (!vector) return;
@@ -55,22 +55,33 @@ void check_real_vector(const char* name, const OptionalTensor& vector, const c10
   check_real({name, *vector}, features);
 }
 
+void check_operands(const Tensor& features, const Tensor& filters) {
+  check_dtype({"features", features}, kFloatTypes);
+  check_dtype({"filters", filters}, features.scalar_type());
+  check_device({"filters", filters}, {"features", features});
+  for (int axis = 0; axis < filters.dim(); ++axis) {
+    const int64_t size = filters.sym_size(axis).maybe_as_int().value_or(1);
+    TORCH_CHECK(
+        axis + 2 < filters.dim() ? 1 <= size && size <= kMaxFilterSize : size <= kMaxChannels,
+        "filters must have from 1 to ", kMaxFilterSize, " cells along each axis and at most ",
+        kMaxChannels, " channels, got invalid shape ", filters.sym_sizes());
+  }
+  check_shape({"features", features}, {"N", filters.sym_size(-2)});
+  check_point_count("features", features.sym_size(0));
+}
+
+void check_grad(const OptionalTensor& grad, const c10::SymInt& rows, const Tensor& features,
+                const Tensor& filters) {
+  if (!grad) return;
+  check_shape({"grad", *grad}, {rows, filters.sym_size(-1)});
+  check_dtype({"grad", *grad}, features.scalar_type());
+  check_device({"grad", *grad}, {"features", features});
+}
+
 FilterOptions check_convolution(const Convolution& c) {
   const Arg features{"features", c.features};
-  const Arg filters{"filters", c.filters};
-  check_dtype(features, kFloatTypes);
-  check_shape(filters, {"Kz", "Ky", "Kx", "Cin", "Cout"});
-  check_dtype(filters, c.features.scalar_type());
-  check_device(filters, features);
-  for (int axis = 0; axis < 5; ++axis) {
-    const int64_t size = c.filters.sym_size(axis).maybe_as_int().value_or(1);
-    TORCH_CHECK(axis < 3 ? 1 <= size && size <= kMaxFilterSize : size <= kMaxChannels,
-                "filters must have from 1 to ", kMaxFilterSize,
-                " cells along each axis and at most ", kMaxChannels,
-                " channels, got invalid shape ", c.filters.sym_sizes());
-  }
-  check_shape(features, {"N", c.filters.sym_size(3)});
-  check_point_count("features", c.features.sym_size(0));
+  check_shape({"filters", c.filters}, {"Kz", "Ky", "Kx", "Cin", "Cout"});
+  check_operands(c.features, c.filters);
 
   check_shape({"inp_positions", c.inp_positions}, {c.features.sym_size(0), 3});
   check_real({"inp_positions", c.inp_positions}, c.features);
@@ -93,14 +104,11 @@ FilterOptions check_convolution(const Convolution& c) {
       "clouds apart, got a tensor");
   check_real_vector("neighbors_importance", c.weights, c.index.sym_size(0), c.features);
   if (c.motion) {
-    check_shape({"motion", *c.motion}, {c.index.sym_size(0), 3, 3});
+    check_shape({"motion", *c.motion},
+                {c.index.sym_size(0), c.motion->dim() == 3 ? 3 * c.motions() : 3, 3});
     check_real({"motion", *c.motion}, c.features);
   }
-  if (c.grad) {
-    check_shape({"grad", *c.grad}, {outputs, c.filters.sym_size(4)});
-    check_dtype({"grad", *c.grad}, c.features.scalar_type());
-    check_device({"grad", *c.grad}, features);
-  }
+  check_grad(c.grad, outputs, c.features, c.filters);
   return {static_cast<Mapping>(
               check_choice("coordinate_mapping", c.coordinate_mapping,
                            {"identity", "ball_to_cube_radial", "ball_to_cube_volume_preserving"})),
@@ -142,12 +150,13 @@ void check_wanted(const Convolution& c, size_t count) {
               c.wanted.size());
 }
 
-template <size_t kCount>
-Tensors defined_ones(const std::array<Tensor, kCount>& tensors) {
-  Tensors defined;
-  std::copy_if(tensors.begin(), tensors.end(), std::back_inserter(defined),
-               [](const Tensor& tensor) { return tensor.defined(); });
-  return defined;
+void check_one_motion(const Convolution& c) {
+  TORCH_CHECK(c.motions() < 2,
+              "motion must have shape [E, 3, 3] for results by edge, got invalid shape [E, 6, 3]");
+}
+
+Operands operands_of(const Convolution& c) {
+  return {c.grad.value_or(Tensor()), c.features, c.filters.flatten(0, 2)};
 }
 
 // For results by edge.
@@ -173,7 +182,11 @@ Tensors convolve_op(const Convolution& c) {
   if (!c.features.is_meta()) {
     const NoAutocast no_autocast;
     check_data(c);
-    run_convolution(c, options, results);
+    const Launcher launcher(like.device());
+    OwnedGeometry geometry(c, options, accumulation_type(c.features.scalar_type()));
+    run_convolution(geometry, operands_of(c),
+                    {results[kGrad], results[kFeatures],
+                     wanted[kFilters] ? results[kFilters].flatten(0, 2) : Tensor()});
     // The GPU spoils only part of a broken row's patch: enough for that row, but not for all cells.
     if (c.spare && wanted[kFilters])
       segments::poison_if_incomplete(results[kFilters], c.row_splits.contiguous(), c.index.numel());
@@ -184,6 +197,7 @@ Tensors convolve_op(const Convolution& c) {
 Tensors edge_gradients_op(const Convolution& c) {
   const FilterOptions options = check_convolution(c);
   check_wanted(c, 4);
+  check_one_motion(c);
   const c10::List<bool>& wanted = c.wanted;
   TORCH_CHECK(c.grad, "grad must be given for a gradient, got None");
   const auto like = c.features.options().dtype(accumulation_type(c.features.scalar_type()));
@@ -196,7 +210,9 @@ Tensors edge_gradients_op(const Convolution& c) {
   if (!c.features.is_meta()) {
     const NoAutocast no_autocast;
     check_data(c);
-    run_edge_gradients(c, options, results);
+    const Launcher launcher(like.device());
+    OwnedGeometry geometry(c, options, accumulation_type(c.features.scalar_type()));
+    run_edge_gradients(geometry, operands_of(c), results);
   }
   return without_spare_room(c, defined_ones(results));
 }
@@ -204,6 +220,7 @@ Tensors edge_gradients_op(const Convolution& c) {
 Tensors windows_op(const Convolution& c) {
   const FilterOptions options = check_convolution(c);
   check_wanted(c, 3);
+  check_one_motion(c);
   const auto like = c.features.options().dtype(at::kDouble);
   const c10::SymInt edges = c.index.sym_size(0);
   std::array<Tensor, 3> results;

@@ -9,7 +9,8 @@
 #include <array>
 #include <string>
 
-#include "common/call.h"
+#include "common/autograd.h"
+#include "common/checks.h"
 #include "continuous_conv/kernels.h"
 #include "neighbors/space.h"
 
@@ -35,7 +36,7 @@ struct Convolution {
   bool check = false;
   c10::List<bool> wanted;         // by Operand, EdgeGradient or WindowValue
   OptionalTensor period;          // [3], or [B, 3] for a box for each cloud
-  OptionalTensor motion;          // see Geometry
+  OptionalTensor motion;          // [E, 3 motions, 3]: see Geometry
   OptionalTensor out_row_splits;  // [B + 1], with such boxes
   bool spare = false;             // see segments::Edges
 
@@ -44,6 +45,8 @@ struct Convolution {
                     index, row_splits, coordinate_mapping, interpolation, window, align_corners,
                     transposed, check, wanted, period, motion, out_row_splits, spare);
   }
+
+  int motions() const { return !motion ? 0 : motion->sym_size(1) == 3 ? 1 : 2; }
 
   segments::Edges edges() const { return segments::edges_of(index, row_splits, spare); }
 
@@ -76,7 +79,13 @@ struct FilterOptions {
 // Raises on bad shapes, types and names.
 FilterOptions check_convolution(const Convolution& c);
 
-// A position, extent or importance beside these features.
+// Filters have their cells first, along any number of axes.
+void check_operands(const Tensor& features, const Tensor& filters);
+void check_grad(const OptionalTensor& grad, const c10::SymInt& rows, const Tensor& features,
+                const Tensor& filters);
+
+// A position, extent, importance or basis beside these features.
+void check_real(Arg arg, const Tensor& features);
 void check_real_vector(const char* name, const OptionalTensor& vector, const c10::SymInt& size,
                        const Tensor& features);
 
@@ -106,6 +115,23 @@ std::array<Tensor, kCount> in_places(const Tensors& results, const c10::List<boo
     if (wanted[i]) placed[i] = results[n++];
   }
   return placed;
+}
+
+template <size_t kCount>
+Tensors defined_ones(const std::array<Tensor, kCount>& tensors) {
+  Tensors defined;
+  std::copy_if(tensors.begin(), tensors.end(), std::back_inserter(defined),
+               [](const Tensor& tensor) { return tensor.defined(); });
+  return defined;
+}
+
+// Adds those in their places that are defined to the tangents of a call's results.
+template <size_t kCount>
+void add_tangents(Forward& f, const std::array<Tensor, kCount>& parts,
+                  const c10::List<bool>& wanted) {
+  for (size_t i = 0, result = 0; i < kCount; result += wanted[i++] ? 1 : 0) {
+    if (parts[i].defined()) f.add(parts[i], result);
+  }
 }
 
 }  // namespace torch_ops::continuous_conv

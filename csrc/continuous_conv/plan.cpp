@@ -36,8 +36,9 @@ bool can_fuse(const SweepShape& s) {
   const int64_t padded = fused_length(s, 64) * ceil_div(s.outputs, 64) * 64;
   const int64_t limit =
       std::clamp<int64_t>(3 * s.cells() * s.channels * s.outputs, 1 << 25, 1 << 29);
-  return s.dtype != DType::Double && !s.has_motion && std::ranges::max(s.size) <= kFusedSide &&
-         s.columns > 0 && std::max(s.rows, s.columns) < 500'000'000 && s.edges < 2'000'000'000 &&
+  return s.dtype != DType::Double && s.motions < 2 &&
+         (s.has_basis || std::ranges::max(s.size) <= kFusedSide) && s.columns > 0 &&
+         std::max(s.rows, s.columns) < 500'000'000 && s.edges < 2'000'000'000 &&
          std::max(s.channels, s.outputs) <= 1 << 16 && fused_length(s, 64) <= 1 << 22 &&
          padded <= limit;
 }
@@ -87,7 +88,7 @@ Choice<SweepKernel> choose_kernel(const SweepShape& s, const Chip& chip,
         overrides, {{SweepKernel::OneCell, "one_cell", is_able, pays}, {SweepKernel::Cpu, "cpu"}});
   }
   const auto [x, y, z] = s.size;
-  const bool is_plain = s.dtype != DType::Double && !s.has_motion;
+  const bool is_plain = s.dtype != DType::Double && s.motions == 0 && !s.has_basis;
   const bool tables_fit = can_tabulate(s, s.columns, chip);
   const bool tables_are_small = s.channels >= int64_t{4} * kTableOutputs &&
                                 int64_t{4} * kTableOutputs * s.columns <= s.channels * s.rows;
@@ -138,19 +139,20 @@ SweepPlan plan_rows(const SweepShape& s, const Chip& chip, const Overrides& over
   const int64_t longest = std::clamp<int64_t>(share, 1024, 32768);
   const int64_t patch_bytes = s.cells() * s.channels * real_bytes(s.dtype);
   // Below 65,536 rows the features fit in L2 whatever their order.
-  return {.patches = {},
-          .product = {},
-          .layout = {},
-          .fused = {},
-          .rows = s.rows,
-          .chunk_rows = s.rows,
-          .is_ordered = chip.is_gpu() && ((s.rows >= 1 << 16 && s.edges >= 2 * s.rows) ||
-                                          overrides.forces("ordered")),
-          .has_table_by_column = false,
-          .is_by_cells = false,
-          .longest_row = longest,
-          .piece = std::clamp<int64_t>(share, 256, longest),
-          .pieces_at_once = overrides.capped(std::max<int64_t>(1, (64 << 20) / patch_bytes))};
+  return {
+      .patches = {},
+      .product = {},
+      .layout = {},
+      .fused = {},
+      .rows = s.rows,
+      .chunk_rows = s.rows,
+      .is_ordered = chip.is_gpu() && !s.has_basis &&
+                    ((s.rows >= 1 << 16 && s.edges >= 2 * s.rows) || overrides.forces("ordered")),
+      .has_table_by_column = false,
+      .is_by_cells = false,
+      .longest_row = longest,
+      .piece = std::clamp<int64_t>(share, 256, longest),
+      .pieces_at_once = overrides.capped(std::max<int64_t>(1, (64 << 20) / patch_bytes))};
 }
 
 }  // namespace
@@ -214,16 +216,16 @@ SweepPlan plan_sweep(const SweepShape& s, const Chip& chip, const Overrides& ove
 
 SweepPlan plan_edge_gradients(const SweepShape& s, const Chip& chip, const Overrides& overrides) {
   SweepPlan plan = plan_rows(s, chip, overrides);
+  const bool has_grid = chip.is_gpu() && !s.has_basis;
   const bool by_row = s.channels <= kTableOutputs && can_tabulate(s, s.rows, chip);
   const bool by_column = s.outputs <= kTableOutputs && can_tabulate(s, s.columns, chip);
   plan.has_table_by_column = !by_row;
   plan.patches = choose<SweepKernel>(
-      overrides,
-      {{SweepKernel::Table, "table",
-        chip.is_gpu() && s.dtype != DType::Double && s.columns > 0 && (by_row || by_column),
-        (by_row ? s.rows : s.columns) <= s.edges},
-       {SweepKernel::Fused, "fused", chip.is_gpu() && can_fuse(s)},
-       {SweepKernel::Shared, chip.is_gpu() ? "shared" : "cpu"}});
+      overrides, {{SweepKernel::Table, "table",
+                   has_grid && s.dtype != DType::Double && s.columns > 0 && (by_row || by_column),
+                   (by_row ? s.rows : s.columns) <= s.edges},
+                  {SweepKernel::Fused, "fused", has_grid && can_fuse(s)},
+                  {SweepKernel::Shared, chip.is_gpu() ? "shared" : "cpu"}});
   if (plan.patches.kernel != SweepKernel::Shared) {
     plan.product = {Product::Own, "own"};
     plan.fused = plan_fused(s, chip, true);

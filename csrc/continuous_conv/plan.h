@@ -27,7 +27,8 @@ struct SweepShape {
   int64_t rows, columns, edges;
   int64_t channels, outputs;
   bool wants_filter;  // the filter's gradient, with or without the rows' results
-  bool has_motion;
+  int motions;
+  bool has_basis;
   bool has_weights;  // or a window
   // Each edge meets one cell. On the CPU the rows are also sound, and at most kOneCellRow long.
   bool has_one_cell = false;

@@ -136,6 +136,27 @@ Tensor public_convolution(const Tensor& features, const Tensor& filters,
   return call::convolve(std::move(c), {true, false, false})[kGrad];
 }
 
+// Each edge's window, in float64.
+Tensor window_op(const Tensor& points, const Tensor& queries, const Tensor& extents,
+                 const Tensor& index, const Tensor& row_splits, std::string_view window,
+                 const OptionalTensor& period, const OptionalTensor& queries_row_splits,
+                 bool spare) {
+  const NoAutocast no_autocast;
+  const int dimensions = neighbors::check_dimensions({"inp_positions", points}, "N");
+  std::vector<int64_t> cells(dimensions, 1);
+  cells.insert(cells.end(), {0, 0});
+  const auto like = points.options().dtype(accumulation_type(points.scalar_type()));
+  Convolution c;
+  c.features = at::empty_symint({points.sym_size(0), 0}, like), c.filters = at::empty(cells, like);
+  c.inp_positions = to_float32(points), c.out_positions = to_float32(queries),
+  c.extents = to_float32(extents);
+  c.index = index, c.row_splits = row_splits, c.spare = spare;
+  c.coordinate_mapping = "identity", c.interpolation = "linear", c.window = window;
+  c.period = period, c.out_row_splits = queries_row_splits;
+  add_missing_axes(c);
+  return windows_of(c);
+}
+
 }  // namespace
 
 #define PUBLIC_SCHEMA(name, importance)                                                            \
@@ -151,6 +172,11 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
                    &public_convolution<false, false>);
   define_composite(library, PUBLIC_SCHEMA("continuous_conv_transpose", "out_importance"),
                    &public_convolution<true, false>);
+  define_composite(
+      library,
+      "_window(Tensor points, Tensor queries, Tensor extents, Tensor index, Tensor row_splits, "
+      "str window, Tensor? period, Tensor? queries_row_splits, bool spare) -> Tensor",
+      &window_op);
   impl_autocast(library, "continuous_conv", &public_convolution<false, true>);
   impl_autocast(library, "continuous_conv_transpose", &public_convolution<true, true>);
 }

@@ -7,8 +7,6 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
 
-#include "continuous_conv/geometry.h"
-
 namespace torch_ops::continuous_conv {
 namespace {
 
@@ -116,8 +114,7 @@ void sweep_by_chunks(const Context& context, const SweepParams& p, PointRows<con
 
 // Only the CPU's lists can be asked about their rows.
 bool has_one_cell(const Geometry& g, bool on_cpu) {
-  bool has =
-      g.interpolation == Interpolation::Nearest && g.motion == nullptr && g.lists.columns > 0;
+  bool has = g.interpolation == Interpolation::Nearest && g.motions == 0 && g.lists.columns > 0;
   for (int64_t i = 0; on_cpu && has && i < g.lists.rows; ++i) {
     const Row row = g.lists.row(i);
     has = row.valid && row.size() <= kOneCellRow;
@@ -137,7 +134,8 @@ SweepShape shape_of(const Geometry& g, const Tensor& filters, bool wants_filter)
           filters.size(1),
           filters.size(2),
           wants_filter,
-          g.motion != nullptr,
+          g.motions,
+          g.has_basis,
           g.weights != nullptr || g.window != Window::None,
           has_one_cell(g, filters.is_cpu()),
           at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
@@ -217,26 +215,18 @@ void run_sweep(OwnedGeometry& geometry, Sweep s) {
   });
 }
 
-at::ScalarType real_type(const Convolution& c) {
-  return accumulation_type(c.features.scalar_type());
-}
-
 }  // namespace
 
-void run_convolution(const Convolution& c, FilterOptions options,
+void run_convolution(OwnedGeometry& geometry, const Operands& c,
                      const std::array<Tensor, 3>& results) {
   Launcher launcher(c.features.device());
-  if (c.filters.numel() == 0 || c.out_positions.size(0) == 0) {
+  if (c.filters.numel() == 0 || geometry.view.lists.rows == 0) {
     for (const Tensor& result : results) {
       if (result.defined()) result.zero_();
     }
     return;
   }
-  OwnedGeometry geometry(c, options, real_type(c));
-  const Tensor filters = c.filters.flatten(0, 2);
-  const Tensor filter_result =
-      results[kFilters].defined() ? results[kFilters].flatten(0, 2) : Tensor();
-  const Tensor grad = c.grad.value_or(Tensor());
+  const Tensor &filters = c.filters, &filter_result = results[kFilters], &grad = c.grad;
 
   // The filters' gradient can come from the patches of either side. It goes with the features'
   // gradient if that builds patches, and none far larger, or where patches of few channels are
@@ -262,7 +252,7 @@ void run_convolution(const Convolution& c, FilterOptions options,
   }
 }
 
-void run_edge_gradients(const Convolution& c, FilterOptions options,
+void run_edge_gradients(OwnedGeometry& geometry, const Operands& c,
                         const std::array<Tensor, 4>& results) {
   Launcher launcher(c.features.device());
   // The kernel passes over bad edges, and never meets those of broken rows.
@@ -270,13 +260,11 @@ void run_edge_gradients(const Convolution& c, FilterOptions options,
   for (const Tensor& result : results) {
     if (result.defined()) result.fill_(has_terms ? poison<double>() : 0);
   }
-  if (!has_terms || c.index.numel() == 0 || c.out_positions.size(0) == 0) return;
+  if (!has_terms || geometry.view.lists.entries == 0 || geometry.view.lists.rows == 0) return;
 
-  const at::ScalarType type = real_type(c);
-  OwnedGeometry geometry(c, options, type);
-  const Tensor features = c.features.contiguous();
-  const Tensor grad = c.grad.value_or(Tensor()).contiguous();
-  const Tensor filters = c.filters.flatten(0, 2);
+  const at::ScalarType type = accumulation_type(c.features.scalar_type());
+  const Tensor features = c.features.contiguous(), grad = c.grad.contiguous();
+  const Tensor& filters = c.filters;
   const auto data = [&](EdgeGradient which) {
     return results[which].defined() ? results[which].data_ptr() : nullptr;
   };

@@ -118,14 +118,6 @@ def conv_entry(call, op, transposed):
         raw=lambda *inputs: (op, (*inputs, *CONV_OPTIONS)),
         payload=("features", "filters"),
         long_sum=partial(one_long_row, transposed=transposed),
-        first_order=(
-            "inp_positions",
-            "out_positions",
-            "extents",
-            "offset",
-            "importance",
-            "neighbors_importance",
-        ),
         autocasts=True,
         bad={
             **BROKEN_LISTS,
@@ -233,7 +225,53 @@ def boxed_reference(*x):
     return references.continuous_conv(*x[:4], 2, index[: len(by_edge)], row_splits, period=by_edge)
 
 
+def basis_sample(size):
+    inputs, row_splits = size + size // 2, ragged(size)
+    return {
+        "features": randn(inputs, 3),
+        "filters": randn(5, 3, 2),
+        "basis": randn(int(row_splits[-1]), 5),
+        "index": torch.randint(max(1, inputs), (int(row_splits[-1]),)),
+        "row_splits": row_splits,
+    }
+
+
+def long_basis_row(length):
+    sample = basis_sample(2)
+    return {
+        "features": sample["features"].abs(),
+        "filters": sample["filters"].abs(),
+        "basis": torch.full((length, 5), 1 / length),
+        "index": torch.arange(length) % 2,
+        "row_splits": torch.tensor([0, 5, length]),
+    }
+
+
+def basis_conv(features: Tensor, filters: Tensor, basis: Tensor, index: Tensor, row_splits: Tensor):
+    neighbors = torch_ops.neighbors_from_lists(index, row_splits, features.size(0))
+    return torch_ops.basis_conv(features, filters, basis, neighbors)
+
+
 OPERATORS = [
+    Operator(
+        name="basis_conv",
+        sample=basis_sample,
+        call=basis_conv,
+        reference=references.basis_conv,
+        raw=lambda *inputs: (ops.basis_conv.default, inputs),
+        payload=("features", "filters"),
+        long_sum=long_basis_row,
+        autocasts=True,
+        bad={
+            **BROKEN_LISTS,
+            r"features must have shape \[N, 3\]": lambda x: {"features": x["features"][:, :2]},
+            r"filters must have shape \[K, Cin, Cout\]": lambda x: {"filters": x["filters"][0]},
+            "filters must have from 1 to 1024 cells": lambda x: {"filters": x["filters"][:0]},
+            r"basis must have shape \[\d+, 5\]": lambda x: {"basis": x["basis"][1:]},
+            "basis must have dtype float32, got float16": lambda x: {"basis": x["basis"].half()},
+        },
+        unchecked=list(BROKEN_LISTS.values()),
+    ),
     Operator(
         name="conv_in_boxes_with_spare_room",
         sample=boxed_sample,
@@ -241,7 +279,6 @@ OPERATORS = [
         reference=boxed_reference,
         raw=raw_boxed_conv,
         payload=("features", "filters"),
-        first_order=("inp_positions", "out_positions", "period"),
         autocasts=True,
         bad={
             r"period must have shape \[2, 2\]": lambda x: {"period": x["period"][:1]},
@@ -255,7 +292,6 @@ OPERATORS = [
         reference=lambda *x: references.continuous_conv(*x[:4], 2, *x[4:6], period=x[6]),
         raw=raw_periodic_conv,
         payload=("features", "filters"),
-        first_order=("inp_positions", "out_positions", "period"),
         autocasts=True,
         bad={
             r"filters must have shape \[Ky, Kx, Cin, Cout\]": lambda x: {

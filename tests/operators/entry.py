@@ -28,8 +28,6 @@ class Operator:
     dtypes: tuple[torch.dtype, ...] = FLOATS
     # length -> inputs with a sum of about that many positive terms, forward or backward.
     long_sum: Callable | None = None
-    # Inputs that have a first derivative only.
-    first_order: tuple[str, ...] = ()
     # Whether the outputs' sizes follow from the inputs' sizes.
     static: bool = True
     differentiable: bool = True

@@ -1,5 +1,6 @@
 """The operators as layers."""
 
+from torch_ops.nn.basis_conv import FourierConv, KPConv
 from torch_ops.nn.continuous_conv import (
     ContinuousConv,
     ContinuousConvTranspose,
@@ -13,7 +14,9 @@ __all__ = [
     "BoxFilter",
     "ContinuousConv",
     "ContinuousConvTranspose",
+    "FourierConv",
     "IntegralImage",
+    "KPConv",
     "MomentumConservingConv",
     "QuantizedLinear",
     "SparseLinear",

@@ -14,7 +14,10 @@ void edge_gradients(const CpuContext& /*context*/, const EdgeGradientParams& p) 
       return sum;
     };
     const auto each_edge = [&](int64_t n, int64_t begin, int64_t end) {
-      for (int64_t k = begin; k < end; ++k) edge_gradient<T>(p, n, k, dot, std::identity{}, true);
+      dispatch_motions(p.geometry, [&](auto motions) {
+        for (int64_t k = begin; k < end; ++k)
+          edge_gradient<T, motions>(p, n, k, dot, std::identity{}, true);
+      });
     };
     LongRows long_rows;
     parallel_for(p.chunk.size, 16, [&](int64_t begin, int64_t end) {

@@ -113,6 +113,49 @@ void add_features(const Batch<A>& batch, const T* features, int64_t channels, in
   }
 }
 
+// A batch of edges with a given basis: a small matrix product, eight cells by one vector at a time.
+template <int kLanes, class T, class A>
+void add_by_basis(const PatchParams& p, Row edges, A* patch) {
+  using Lanes = UnalignedSimd<A, kLanes>;
+  constexpr int kCells = 8;
+  const int cells = p.geometry.cells();
+  const int64_t channels = p.features.channels, width = p.layout.width, size = edges.size();
+  std::array<BasisEdge<A>, kBatch> read;  // NOLINT(*-member-init)
+  for (int e = 0; e < size; ++e) {
+    read[e] = BasisEdge<A>::read(p.geometry, edges.begin + e);
+    if (read[e].column < 0) return void(std::fill_n(patch, cells * width, poison<A>()));
+    const T* feature = static_cast<const T*>(p.features.data) + read[e].column * channels;
+    for (int64_t at = 0; at < std::min<int64_t>(channels, 64); at += 16)
+      __builtin_prefetch(feature + at);
+  }
+  for (int64_t first = 0; first < width; first += kLanes) {
+    Lanes values[kBatch];
+    for (int e = 0; e < size; ++e) {
+      const T* feature = static_cast<const T*>(p.features.data) + read[e].column * channels + first;
+      if (first + kLanes <= channels) {
+        for (int l = 0; l < kLanes; ++l) values[e][l] = widen(feature[l]);
+      } else {
+        for (int l = 0; l < kLanes; ++l)
+          values[e][l] = first + l < channels ? widen(feature[l]) : 0;
+      }
+    }
+    const auto add = [&]<int kCount>(int cell, int from) {
+      Lanes sums[kCount] = {};
+      for (int e = 0; e < size; ++e) {
+#pragma GCC unroll 8
+        for (int c = 0; c < kCount; ++c) sums[c] += read[e].weights[cell + c] * values[e];
+      }
+      for (int c = from - cell; c < kCount; ++c)
+        *reinterpret_cast<Lanes*>(patch + (cell + c) * width + first) += sums[c];
+    };
+    // The last eight overlap those before them.
+    for (int cell = 0; cell < cells && cells >= kCells; cell += kCells)
+      add.template operator()<kCells>(std::min(cell, cells - kCells), cell);
+    for (int cell = 0; cell < cells && cells < kCells; ++cell)
+      add.template operator()<1>(cell, cell);
+  }
+}
+
 template <class T>
 struct Builder {
   using A = Acc<T>;
@@ -127,7 +170,13 @@ struct Builder {
     const int64_t channels = p.features.channels;
     std::fill_n(out, length, edges.valid ? 0 : poison<A>());
     for (int64_t first = edges.begin; first < edges.end; first += kBatch) {
-      if (p.geometry.motion != nullptr) {
+      if (p.geometry.has_basis) {
+        const Row some{first, std::min(first + kBatch, edges.end), true};
+        p.layout.width == kNarrow ? add_by_basis<kNarrow, T>(p, some, out)
+                                  : add_by_basis<kWide, T>(p, some, out);
+        continue;
+      }
+      if (p.geometry.motions > 0) {
         batch.read_terms(p.geometry, i, first, edges.end);
       } else {
         batch.read(p, channels * int64_t{sizeof(T)}, i, first, edges.end);

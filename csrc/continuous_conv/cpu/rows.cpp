@@ -1,4 +1,5 @@
 #include "continuous_conv/rows.h"
+#include "continuous_conv/influences.h"
 
 #include "common/cpu/parallel.h"
 
@@ -21,6 +22,10 @@ void load_rows(const CpuContext& /*context*/, const LoadParams& p) {
 }
 void store_rows(const CpuContext& /*context*/, const StoreParams& p) {
   store_rows_with(p, kEachElement);
+}
+
+void influences(const CpuContext& context, const InfluenceParams& p) {
+  find_influences(context, p);
 }
 
 }  // namespace torch_ops::continuous_conv

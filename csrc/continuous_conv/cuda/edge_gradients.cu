@@ -12,7 +12,7 @@ constexpr int kWarps = 4;
 constexpr int kGroup = 8;
 
 // The edges of the chunk's n-th row from `first` on, in steps of `step`.
-template <class T>
+template <class T, int kMotions>
 __device__ void each_edge(const EdgeGradientParams& p, bool packed, int64_t n, int64_t first,
                           int64_t end, int64_t step) {
   using A = Acc<T>;
@@ -33,11 +33,12 @@ __device__ void each_edge(const EdgeGradientParams& p, bool packed, int64_t n, i
     return sum;
   };
   const auto total = [&](A part) { return sum_lanes(part, kGroup, 1, group); };
-  for (int64_t k = first; k < end; k += step) edge_gradient<T>(p, n, k, dot, total, member == 0);
+  for (int64_t k = first; k < end; k += step)
+    edge_gradient<T, kMotions>(p, n, k, dot, total, member == 0);
 }
 
 // long_rows: [1 + chunk], their count and then their places in the chunk, in any order
-template <class T>
+template <class T, int kMotions>
 __global__ void __launch_bounds__(kWarps* kWarp)
     edge_gradients_kernel(const __grid_constant__ EdgeGradientParams p, bool packed,
                           int32_t* long_rows) {
@@ -45,11 +46,12 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   if (n >= p.chunk.size) return;
   const Row row = p.geometry.lists.row(p.chunk[n]);
   if (row.size() <= p.geometry.longest_row)
-    return each_edge<T>(p, packed, n, row.begin + lane_id() / kGroup, row.end, kWarp / kGroup);
+    return each_edge<T, kMotions>(p, packed, n, row.begin + lane_id() / kGroup, row.end,
+                                  kWarp / kGroup);
   if (lane_id() == 0) long_rows[1 + atomicAdd(long_rows, 1)] = static_cast<int32_t>(n);
 }
 
-template <class T>
+template <class T, int kMotions>
 __global__ void __launch_bounds__(kWarps* kWarp)
     long_edge_gradients_kernel(const __grid_constant__ EdgeGradientParams p, bool packed,
                                const int32_t* long_rows) {
@@ -59,7 +61,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     const Row row = p.geometry.lists.row(p.chunk[n]);
     // Edge k goes to group k % groups, so that the rows spread over all of them.
     const int64_t ahead = (global_thread_id() / kGroup + groups - row.begin % groups) % groups;
-    each_edge<T>(p, packed, n, row.begin + ahead, row.end, groups);
+    each_edge<T, kMotions>(p, packed, n, row.begin + ahead, row.end, groups);
   }
 }
 
@@ -70,11 +72,13 @@ void edge_gradients(const CudaContext& context, const EdgeGradientParams& p) {
   check_cuda(cudaMemsetAsync(long_rows, 0, sizeof(int32_t), context.stream));
   dispatch_floats(p.features.dtype, [&]<class T>(T) {
     const bool packed = p.features.channels % 4 == 0 && is_aligned<Pack<T, 4>>(p.features.data);
-    launch(context, edge_gradients_kernel<T>, {ceil_div(p.chunk.size, kWarps), kWarps * kWarp}, p,
-           packed, long_rows);
-    if (p.geometry.lists.entries > p.geometry.longest_row)
-      launch(context, long_edge_gradients_kernel<T>,
-             {4 * context.chip.multiprocessors, kWarps * kWarp}, p, packed, long_rows);
+    dispatch_motions(p.geometry, [&](auto motions) {
+      launch(context, edge_gradients_kernel<T, motions>,
+             {ceil_div(p.chunk.size, kWarps), kWarps * kWarp}, p, packed, long_rows);
+      if (p.geometry.lists.entries > p.geometry.longest_row)
+        launch(context, long_edge_gradients_kernel<T, motions>,
+               {4 * context.chip.multiprocessors, kWarps * kWarp}, p, packed, long_rows);
+    });
   });
 }
 

@@ -41,7 +41,34 @@ struct PatchTiles {
     const int tile_cells = min(kCells, g.cells() - first_cell);
     const int warp = threadIdx.x / kWarp;
 
+    const auto feature_of = [&](int32_t column) {
+      const bool known = column >= 0 && channel < features.channels;
+      return known
+                 ? widen(static_cast<const T*>(features.data)[column * features.channels + channel])
+                 : 0;
+    };
+
+    // With a basis, each warp has every eighth cell, and needs no other.
+    const auto add_basis_batch = [&](int64_t first, int size) {
+      constexpr int kTogether = 4;
+      for (int cell = warp; cell < tile_cells; cell += kTogether * kParities) {
+        A sums[kTogether] = {};
+#pragma unroll 4
+        for (int e = 0; e < size; ++e) {
+          const auto edge = BasisEdge<A>::read(g, first + e);
+          const A value = feature_of(edge.column);
+          for (int n = 0; n < kTogether; ++n)
+            sums[n] += edge[first_cell + min(cell + n * kParities, tile_cells - 1)] * value;
+        }
+        for (int n = 0; n < kTogether; ++n) {
+          if (cell + n * kParities < tile_cells)
+            tile[(cell + n * kParities) * kWarp + lane_id()] += sums[n];
+        }
+      }
+    };
+
     const auto add_batch = [&](int64_t first, int size) {
+      if (g.has_basis) return add_basis_batch(first, size);
       if (const int e = threadIdx.x; e < size) {
         const EdgeTerms<A> terms = edge_terms<A>(g, i, first + e);
         const Corners<A> corners(g, terms.t);
@@ -51,7 +78,7 @@ struct PatchTiles {
 #pragma unroll
         for (int c = 0; c < 8; ++c) {
           const int cell = corners.cell(c) - first_cell;
-          const bool counts = g.motion != nullptr ? corners.is_inside(c) : corners.weight(c) != 0;
+          const bool counts = g.motions > 0 ? corners.is_inside(c) : corners.weight(c) != 0;
           cells[c ^ lowest][e] = counts && cell < tile_cells ? cell : -1;
           weights[c ^ lowest][e] = terms.weights[c];
         }
@@ -59,10 +86,7 @@ struct PatchTiles {
       __syncthreads();
 #pragma unroll 8
       for (int e = 0; e < size; ++e) {
-        const bool known = columns[e] >= 0 && channel < features.channels;
-        const A value = known ? widen(static_cast<const T*>(
-                                    features.data)[columns[e] * features.channels + channel])
-                              : 0;
+        const A value = feature_of(columns[e]);
         if (cells[warp][e] >= 0)
           tile[cells[warp][e] * kWarp + lane_id()] += weights[warp][e] * value;
       }

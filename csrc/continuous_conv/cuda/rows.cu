@@ -1,6 +1,7 @@
 // Copies of rows for the other kernels.
 #include "common/cuda/launch.cuh"
 #include "continuous_conv/cuda/launchers.h"
+#include "continuous_conv/influences.h"
 #include "continuous_conv/rows.h"
 
 namespace torch_ops::continuous_conv {
@@ -63,6 +64,10 @@ void load_rows(const CudaContext& context, const LoadParams& p) {
 }
 void store_rows(const CudaContext& context, const StoreParams& p) {
   store_rows_with(p, each_element(context));
+}
+
+void influences(const CudaContext& context, const InfluenceParams& p) {
+  find_influences(context, p);
 }
 
 }  // namespace torch_ops::continuous_conv

@@ -50,6 +50,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+template <int kMotions>
 __global__ void __launch_bounds__(kThreads)
     table_gradients_kernel(const __grid_constant__ TableGradientParams p, int64_t pieces) {
   const Geometry& g = p.edges.geometry;
@@ -68,7 +69,7 @@ __global__ void __launch_bounds__(kThreads)
     });
   };
   for (int64_t k = piece.edges.begin + threadIdx.x % kLanes; k < piece.edges.end; k += kLanes)
-    store_edge_gradient(p.edges, k, read_edge<float>(g, piece.row, k), sum_at, true);
+    store_edge_gradient<kMotions>(p.edges, k, read_edge<float>(g, piece.row, k), sum_at, true);
 }
 
 template <class T>
@@ -96,8 +97,9 @@ void lay_out_filters(const CudaContext& context, DType dtype, FilterView<const v
 
 void table_gradients(const CudaContext& context, const TableGradientParams& p) {
   const int64_t pieces = Piece::count(p.edges.geometry.lists, p.piece);
-  launch(context, table_gradients_kernel, {ceil_div(pieces * kLanes, kThreads), kThreads}, p,
-         pieces);
+  launch(context,
+         p.edges.geometry.motions == 0 ? table_gradients_kernel<0> : table_gradients_kernel<1>,
+         {ceil_div(pieces * kLanes, kThreads), kThreads}, p, pieces);
 }
 
 void sample_table(const CudaContext& context, const TableParams& p) {

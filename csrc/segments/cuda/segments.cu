@@ -147,14 +147,18 @@ void gather_as(const CudaContext& context, const GatherParams& p) {
   if (p.channels == 1 && p.lists.index.data != nullptr)
     return launch(context, gather_values_kernel<T>,
                   {ceil_div(p.lists.entries, kThreads * kPerThread), kThreads}, p);
-  if (p.channels == 1) {
+  if (p.channels <= 4 && p.lists.index.data == nullptr) {
     // Adjacent entries share the search for their row.
     constexpr int kRun = 32 / sizeof(T);
-    return for_each(context, ceil_div(p.lists.entries, kRun), [p] __device__(int64_t n) {
-      p.lists.walk(n * kRun, lesser((n + 1) * kRun, p.lists.entries), [&](int64_t i, int64_t k) {
-        static_cast<T*>(p.out)[k] = i < 0 ? poison<T>() : static_cast<const T*>(p.values)[i];
-      });
-    });
+    return for_each(
+        context, ceil_div(p.lists.entries, kRun) * p.channels, [p] __device__(int64_t at) {
+          const int64_t n = at / p.channels, c = at % p.channels;
+          p.lists.walk(
+              n * kRun, lesser((n + 1) * kRun, p.lists.entries), [&](int64_t i, int64_t k) {
+                static_cast<T*>(p.out)[k * p.channels + c] =
+                    i < 0 ? poison<T>() : static_cast<const T*>(p.values)[i * p.channels + c];
+              });
+        });
   }
   for_each(context, p.lists.entries * p.channels, [p] __device__(int64_t at) {
     const int64_t k = at / p.channels;

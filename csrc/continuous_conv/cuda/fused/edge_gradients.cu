@@ -54,7 +54,8 @@ struct Params {
   // [groups, tiles, products of a slice, groups of outputs], with each pass's part contiguous.
   FilterBatch* batches;
   int32_t* filter_exponent;  // the greatest of an entry, its channel and its output together
-  Quad* sums;                // [edges], in each item's own order
+  Quad* sums;                // [edges], in each item's own order: the value and the slopes
+  Quad* mixed;               // likewise, under a motion
   Visits visits;
   int pass_bits;  // log2 of a pass's outputs, rounded up
 
@@ -180,24 +181,8 @@ __device__ void make_slices(const Params& p, const FilterBatch* batches, const c
       batches + product * count, Layout::kProducts * count, [] { __syncthreads(); }, use);
 }
 
-// One axis of an edge, seen from a cell at the distance `below` under the edge's lower cell.
-struct Tap {
-  float fraction, below;
-
-  Tap() = default;
-  __device__ Tap(float t, float centre) {
-    const float lower = __fadd_rd(t, kWhole) - kWhole;
-    fraction = t - lower, below = lower - centre;
-    asm volatile("" : "+f"(fraction), "+f"(below));  // before the next record is loaded
-  }
-
-  // 1 if the cell this far on is the lower one, or else 0.
-  __device__ float is_lower(int ahead) const { return below == ahead ? 1 : 0; }
-  __device__ float slope() const { return is_lower(-1) - is_lower(0); }
-  __device__ float weight() const { return is_lower(0) + fraction * slope(); }
-};
-
-// What four cells along x add to an edge's value, and to its slopes along x, y and z.
+// What four cells along x add to an edge's value and slopes, or to its mixed derivatives.
+template <bool kMixed>
 __device__ Quad interpolate_line(const Tap (&taps)[3], const float (&products)[kLine]) {
   const auto& [x, y, z] = taps;
   float lower = x.is_lower(0) * products[0], upper = x.is_lower(-1) * products[0];
@@ -205,6 +190,9 @@ __device__ Quad interpolate_line(const Tap (&taps)[3], const float (&products)[k
   for (int c = 1; c < kLine; ++c)
     lower += x.is_lower(c) * products[c], upper += x.is_lower(c - 1) * products[c];
   const float slope = upper - lower, value = lower + x.fraction * slope;
+  if constexpr (kMixed)
+    return {value * y.slope() * z.slope(), slope * y.weight() * z.slope(),
+            slope * y.slope() * z.weight(), 0};
   const float across = y.weight() * z.weight();
   return {value * across, slope * across, value * z.weight() * y.slope(),
           value * y.weight() * z.slope()};
@@ -233,7 +221,7 @@ __device__ uint2 vectors_of(const MappedEdges& m, uint2 edges) {
 // their vectors `member` and `member + 4`, and receives their products with cells 4 member to
 // 4 member + 3. Only this warp adds to an edge's sums, and a barrier lies between its additions, so
 // their order is fixed.
-template <class F>
+template <class F, int kMotions>
 __device__ void add_edges(const Params& p, const typename F::Words* lines, int tile,
                           const Ranges& ranges, Step& later, uint2& vectors, uint32_t own_start,
                           const char* slices) {
@@ -273,7 +261,7 @@ __device__ void add_edges(const Params& p, const typename F::Words* lines, int t
     for (int at = 0; at < F::kWords; ++at)
       slice[at / Layout::kSteps][at % Layout::kSteps] =
           reinterpret_cast<const Fragment*>(slices)[at * kWarp + lane_id()];
-    Quad* sums = p.sums + __shfl_sync(kAllLanes, own_start, row);
+    const uint32_t start = __shfl_sync(kAllLanes, own_start, row);
     do {
       float products[2][4] = {};  // by block of cells
 #pragma unroll
@@ -298,28 +286,33 @@ __device__ void add_edges(const Params& p, const typename F::Words* lines, int t
       visit_now = visit_next;
       if (visit_next < first_visit + rows) advance();
 
-      Quad terms[2];
+      const auto add_terms = [&]<bool kMixed>(std::bool_constant<kMixed>, Quad* sums) {
+        Quad terms[2];
 #pragma unroll
-      for (int e = 0; e < 2; ++e) {
-        terms[e] = interpolate_line(taps[e], {products[0][2 * e], products[0][2 * e + 1],
-                                              products[1][2 * e], products[1][2 * e + 1]});
-      }
-      // Each of an edge's four lanes hands on half of what it has, twice.
-      const auto exchange = [&](float first, float second, int bit) {
-        const bool keeps_second = (member & bit) != 0;
-        return (keeps_second ? second : first) +
-               __shfl_xor_sync(kAllLanes, keeps_second ? first : second, bit);
+        for (int e = 0; e < 2; ++e) {
+          terms[e] =
+              interpolate_line<kMixed>(taps[e], {products[0][2 * e], products[0][2 * e + 1],
+                                                 products[1][2 * e], products[1][2 * e + 1]});
+        }
+        // Each of an edge's four lanes hands on half of what it has, twice.
+        const auto exchange = [&](float first, float second, int bit) {
+          const bool keeps_second = (member & bit) != 0;
+          return (keeps_second ? second : first) +
+                 __shfl_xor_sync(kAllLanes, keeps_second ? first : second, bit);
+        };
+        Quad total;
+        for (int n = 0; n < 4; ++n) total.at[n] = exchange(terms[0].at[n], terms[1].at[n], 1);
+        const float first = exchange(total.at[0], total.at[2], 2);
+        const float second = exchange(total.at[1], total.at[3], 2);
+        if (to >= 0) add_pair(sums[start + to].at + (member & 2), first, second);
       };
-      Quad total;
-      for (int n = 0; n < 4; ++n) total.at[n] = exchange(terms[0].at[n], terms[1].at[n], 1);
-      const float first = exchange(total.at[0], total.at[2], 2);
-      const float second = exchange(total.at[1], total.at[3], 2);
-      if (to >= 0) add_pair(sums[to].at + (member & 2), first, second);
+      add_terms(std::false_type{}, p.sums);
+      if constexpr (kMotions > 0) add_terms(std::true_type{}, p.mixed);
     } while (visit_now == first_visit + row);
   }
 }
 
-template <class F>
+template <class F, int kMotions>
 __global__ void __launch_bounds__(kThreads, 1) edge_sums_kernel(const __grid_constant__ Params p) {
   using Layout = SliceLayout<F>;
   extern __shared__ __align__(1024) char panels[];
@@ -342,11 +335,12 @@ __global__ void __launch_bounds__(kThreads, 1) edge_sums_kernel(const __grid_con
     const int slot = threadIdx.x / 8;
     const Item item =
         slot < p.visits.block_rows && top + slot < m.count ? m.items[top + slot] : Item{-1};
-    Quad* sums = p.sums + start_of(top, slot);
+    const uint32_t start = start_of(top, slot);
     const uint32_t own_start = start_of(top, warp + kWarps * lane_id());
 #pragma unroll 1
     for (int e = threadIdx.x % 8; __any_sync(kAllLanes, e < item.size); e += 8) {
-      if (e < item.size) sums[e] = {};
+      if (e < item.size) p.sums[start + e] = {};
+      if (e < item.size && kMotions > 0) p.mixed[start + e] = {};
     }
     if (!__any_sync(kAllLanes, __syncthreads_or(item.size > 0))) {
       const int visit = later.visit + p.visits.slices * p.visits.rows;
@@ -366,8 +360,8 @@ __global__ void __launch_bounds__(kThreads, 1) edge_sums_kernel(const __grid_con
           slide(later.visit);
           make_slices<F>(p, batches, panels, count, warp / 4, slices);
           batches += kWarpgroups * Layout::kProducts * count;
-          add_edges<F>(p, p.features.group<F>(group), tile, ranges, later, vectors, own_start,
-                       slices + warp * Layout::kRowBytes);
+          add_edges<F, kMotions>(p, p.features.group<F>(group), tile, ranges, later, vectors,
+                                 own_start, slices + warp * Layout::kRowBytes);
         }
       }
     }
@@ -376,7 +370,8 @@ __global__ void __launch_bounds__(kThreads, 1) edge_sums_kernel(const __grid_con
 
 // One cell's gradient times an edge's features, in float64, by the whole warp.
 template <class T>
-__device__ float exact_product(const Params& p, int64_t row, int64_t column, int cell) {
+__device__ __noinline__ float exact_product(const Params& p, int64_t row, int64_t column,
+                                            int cell) {
   const int64_t channels = p.features.source.channels, outputs = p.grads.source.channels;
   const T* features = static_cast<const T*>(p.features.source.data) + column * channels;
   double sum = 0;
@@ -391,23 +386,27 @@ __device__ float exact_product(const Params& p, int64_t row, int64_t column, int
   return static_cast<float>(sum_lanes(sum, kWarp));
 }
 
-template <class T>
+template <int kMotions>
 __device__ __noinline__ void redo_exactly(const Params& p, Item item) {
   for (int64_t k = item.begin; k < item.begin + item.size; ++k) {
     const auto exactly = [&](const Edge<float>& edge, const Vector<float>& t) {
       return interpolate(Corners<float>(p.given.geometry, t), [&](int cell) {
-        return exact_product<T>(p, item.row, edge.column, cell);
+        const DType dtype = p.grads.source.dtype;
+        if (dtype == DType::Float) return exact_product<float>(p, item.row, edge.column, cell);
+        if (dtype == DType::Half) return exact_product<Half>(p, item.row, edge.column, cell);
+        return exact_product<BFloat16>(p, item.row, edge.column, cell);
       });
     };
-    store_edge_gradient(p.given, k, read_edge<float>(p.given.geometry, item.row, k), exactly,
-                        lane_id() == 0);
+    store_edge_gradient<kMotions>(p.given, k, read_edge<float>(p.given.geometry, item.row, k),
+                                  exactly, lane_id() == 0);
   }
 }
 
 // Eight lanes take an item. As in sweep.cu, one whose sums all come near what float16 could not
 // hold is done again.
-template <class F, bool kUsual>
-__global__ void __launch_bounds__(128, 8) chain_rule_kernel(const __grid_constant__ Params p) {
+template <class F, bool kUsual, int kMotions>
+__global__ void __launch_bounds__(128, kMotions == 0 ? 8 : 4)
+    chain_rule_kernel(const __grid_constant__ Params p) {
   constexpr int kLanes = 8;
   constexpr int kTrustedExponent = F::kParts == 1 ? -1 : 9;
   const MappedEdges& m = p.edges;
@@ -421,7 +420,7 @@ __global__ void __launch_bounds__(128, 8) chain_rule_kernel(const __grid_constan
   float largest_factor = 0, row_factor = 0;
   int largest_sum = kNothing;
   if (item.size > 0) {
-    const Quad* sums = p.sums + *m.starts_of(n);
+    const uint32_t start = *m.starts_of(n);
     const Vector<float> centre = row_position<float>(g, item.row);
     row_factor = p.grads.anchors[item.row].factor;
     const int shift = exponent_of(row_factor) + p.sums_exponent<F>();
@@ -430,18 +429,21 @@ __global__ void __launch_bounds__(128, 8) chain_rule_kernel(const __grid_constan
     int e = threadIdx.x % kLanes;
     for (Link link = link_of(e); e < item.size; e += kLanes) {
       const AnchoredEdge edge = points.fetch(g, link, item.begin + e);
-      const Quad own = load_read_only(sums + e);
+      const Quad own = load_read_only(p.sums + start + e);
+      const Quad mixed = kMotions > 0 ? load_read_only(p.mixed + start + e) : Quad{};
       link = link_of(e + kLanes);
       const int point = edge.factor > 0 ? ilog2(edge.factor) : kNothing;
       const float size = fabsf(own.at[0]) + fabsf(own.at[1]) + fabsf(own.at[2]) + fabsf(own.at[3]);
       largest_factor = fmaxf(largest_factor, edge.factor);
       largest_sum = max(largest_sum, point + ilog2(size));
       const auto unscaled = [&](const Edge<float>& /*edge*/, const Vector<float>& /*t*/) {
-        const auto at = [&](int c) { return scaled(own.at[c], point + shift); };
-        return Interpolated<float>{at(0), {at(1), at(2), at(3)}};
+        const auto at = [&](const Quad& sums, int c) { return scaled(sums.at[c], point + shift); };
+        return Interpolated<float>{at(own, 0),
+                                   {at(own, 1), at(own, 2), at(own, 3)},
+                                   {at(mixed, 0), at(mixed, 1), at(mixed, 2)}};
       };
-      store_edge_gradient(given, item.begin + e, edge_of(g, item.row, centre, edge.raw), unscaled,
-                          true);
+      store_edge_gradient<kMotions>(given, item.begin + e, edge_of(g, item.row, centre, edge.raw),
+                                    unscaled, true);
     }
   }
   largest_factor = reduce_lanes(largest_factor, cg::greater<float>(), kLanes);
@@ -451,12 +453,8 @@ __global__ void __launch_bounds__(128, 8) chain_rule_kernel(const __grid_constan
   unsigned doubtful = __ballot_sync(
       kAllLanes, threadIdx.x % kLanes == 0 && largest_factor > 0 && row_factor > 0 && is_doubtful);
   __syncwarp();
-  while (doubtful != 0) {
-    const Item other = m.items[n - lane_id() / kLanes + take_last(doubtful) / kLanes];
-    if (p.grads.source.dtype == DType::Float) redo_exactly<float>(p, other);
-    if (F::kParts == 1 && p.grads.source.dtype == DType::Half) redo_exactly<Half>(p, other);
-    if (F::kParts == 1 && p.grads.source.dtype == DType::BFloat16) redo_exactly<BFloat16>(p, other);
-  }
+  while (doubtful != 0)
+    redo_exactly<kMotions>(p, m.items[n - lane_id() / kLanes + take_last(doubtful) / kLanes]);
 }
 
 template <class T, class F>
@@ -490,6 +488,7 @@ void edge_gradients(const CudaContext& context, const FusedGradientParams& given
     place(p.batches, batches);
     place(p.filter_exponent, 1);
     place(p.sums, g.lists.entries);
+    if (g.motions > 0) place(p.mixed, g.lists.entries);
     place(placed, 1);
   });
 
@@ -510,9 +509,12 @@ void edge_gradients(const CudaContext& context, const FusedGradientParams& given
       p.visits.block_rows * Layout::kRowBytes;
   const int64_t blocks =
       lesser<int64_t>(ceil_div(p.edges.count, p.visits.block_rows), context.chip.multiprocessors);
-  launch(context, edge_sums_kernel<F>, {blocks, kThreads, shared_bytes}, p);
+  launch(context, g.motions > 0 ? edge_sums_kernel<F, 1> : edge_sums_kernel<F, 0>,
+         {blocks, kThreads, shared_bytes}, p);
   launch(context,
-         is_usual(g, p.features) ? chain_rule_kernel<Grads, true> : chain_rule_kernel<Grads, false>,
+         g.motions > 0             ? chain_rule_kernel<Grads, false, 1>
+         : is_usual(g, p.features) ? chain_rule_kernel<Grads, true, 0>
+                                   : chain_rule_kernel<Grads, false, 0>,
          {ceil_div(p.edges.count, 128 / 8), 128}, p);
 }
 

@@ -2,6 +2,7 @@
 // edges wherever it finds it. Then each half of it maps an item, four edges to a lane.
 
 #include "continuous_conv/cuda/fused/mapped.cuh"
+#include "continuous_conv/motion.h"
 
 namespace torch_ops::continuous_conv::fused {
 namespace {
@@ -30,8 +31,13 @@ __device__ Item item_at(const MapParams& p, int64_t n) {
           static_cast<int32_t>(row.size())};
 }
 
+// What the records are for: GridWeights, the edges' gradients, MovingWeights or BasisWeights.
+enum class Use { Grid, Gradients, Moving, Basis };
+
 struct MappedEdge {
   Sample<float> sample;  // its weight includes the point's factor
+  Vector<float> paces;   // so do they
+  uint32_t weight_at;
   uint32_t point;
   int bin;
 };
@@ -50,13 +56,15 @@ struct Staging {
   uint32_t vectors[2 * kBatch];
 };
 
-template <int kParts, bool kNumbered>
+template <int kParts, Use kUse>
 struct Mapper {
+  static constexpr bool kNumbered = kUse == Use::Gradients;
+  static constexpr int kRecordParts = kUse == Use::Basis ? 1 : kParts;
   const MapParams& p;
   const Geometry& g;
   const ScaledPoints& points;
   FilterGrid<float> grid;
-  Staging<kParts>& staging;
+  Staging<kRecordParts>& staging;
   uint64_t* members = staging.members[lane_id() / kLanes];
   Item item, next_item;
   Link links[kRounds];  // of the next batch
@@ -78,6 +86,37 @@ struct Mapper {
     }
   }
 
+  // Sets the sample and the paces, and returns a bound on the edge's weight in any cell.
+  __device__ float locate(const RawEdge<float>& raw, MappedEdge& edge) const {
+    edge.paces = {};
+    if constexpr (kUse == Use::Basis) {
+      const float* weights = p.out.basis + int64_t{edge.weight_at} * g.size[0];
+      uint32_t bits = 0;  // of the largest, where NaN is above all
+#pragma unroll 8
+      for (int cell = 0; cell < g.size[0]; ++cell)
+        bits = max(bits, __float_as_uint(fabsf(__ldg(weights + cell))));
+      const float most = raw.column < 0 ? poison<float>() : __uint_as_float(bits);
+      edge.sample = {{}, most > 0 ? 1.0F : 0};
+      // The factor for so small a weight might overflow.
+      return 0 < most && most < 0x1p-100F ? INFINITY : most;
+    } else {
+      const Edge<float> read = anchored_edge(g, max(item.row, 0), centre, raw);
+      if constexpr (kUse != Use::Moving) {
+        edge.sample = sample_of(g, grid, read);
+        return fabsf(edge.sample.weight);
+      } else {
+        const MovedSample<float, 1> moved(g, grid, read, edge.weight_at);
+        const auto pace = [&](const Dual<float, 1>& travel) {
+          return moved.sample.weight * moved.window.value * derivative_of(travel);
+        };
+        edge.sample = {moved.sample.t, moved.sample.weight * derivative_of(moved.window)};
+        edge.paces = {pace(moved.travel.x), pace(moved.travel.y), pace(moved.travel.z)};
+        return fabsf(edge.sample.weight) + fabsf(edge.paces.x) + fabsf(edge.paces.y) +
+               fabsf(edge.paces.z);
+      }
+    }
+  }
+
   // Edges `first + member + 16 round`. All loads start before any is used, with those of the next
   // batch's links.
   __device__ void map(int first, bool is_last_pass, MappedEdge (&edges)[kRounds], Sizes& sizes) {
@@ -85,8 +124,10 @@ struct Mapper {
     const auto number = [&](int r) { return first + r * kLanes + member(); };
     AnchoredEdge fetched[kRounds];
 #pragma unroll
-    for (int r = 0; r < kRounds; ++r)
+    for (int r = 0; r < kRounds; ++r) {
       fetched[r] = points.fetch(g, links[r], edge_at(item, first, r));
+      edges[r].weight_at = fetched[r].raw.column < 0 ? 0 : links[r].weight_at;
+    }
     const bool goes_on = first + kBatch < most;
     fetch_links(goes_on || !is_last_pass ? Item(item) : Item(next_item),
                 goes_on ? first + kBatch : 0);
@@ -99,11 +140,13 @@ struct Mapper {
       MappedEdge& edge = edges[r];
       const bool exists = number(r) < item.size;
       edge.point = fetched[r].point;
-      edge.sample = sample_of(g, grid, anchored_edge(g, max(item.row, 0), centre, fetched[r].raw));
+      const float factor = fetched[r].factor, bound = locate(fetched[r].raw, edge);
       if constexpr (!kNumbered) {
-        if (exists) sizes.sum = __fmaf_ru(fabsf(edge.sample.weight), fetched[r].factor, sizes.sum);
-        if (exists) sizes.factor = fmaxf(sizes.factor, fetched[r].factor);
-        edge.sample.weight *= fetched[r].factor;
+        if (exists)
+          sizes.sum = __fmaf_ru(bound, kUse == Use::Basis && isinf(bound) ? 1 : factor, sizes.sum);
+        if (exists) sizes.factor = fmaxf(sizes.factor, factor);
+        edge.sample.weight *= factor;
+        edge.paces = {factor * edge.paces.x, factor * edge.paces.y, factor * edge.paces.z};
       }
       const auto [x, y, z] = edge.sample.t;
       const int key = tiling.key_of(static_cast<int>(tiling.axis == 2   ? +z
@@ -128,14 +171,16 @@ struct Mapper {
                                               : ilog2(sum) + 1;
   }
 
-  __device__ Record<kParts> record_of(const MappedEdge& edge, int number, float scale) const {
+  __device__ Record<kRecordParts> record_of(const MappedEdge& edge, int number, float scale) const {
     const auto& [t, weight] = edge.sample;
-    if constexpr (kParts == 2) {
+    if constexpr (kUse == Use::Basis) {
+      return {edge.weight_at, __float_as_uint(scale * weight)};
+    } else if constexpr (kParts == 2) {
       return {t, kNumbered ? __int_as_float(number) : scale * weight};
     } else {
       // A slope depends on the side of a cell's centre, which rounding up could change.
       const auto fixed = [origin = p.out.origin<1>()](float x) {
-        return __float_as_uint(kNumbered ? __fadd_rd(x, origin) : x + origin);
+        return __float_as_uint(kUse != Use::Grid ? __fadd_rd(x, origin) : x + origin);
       };
       return {__byte_perm(fixed(t.x), fixed(t.y), 0x5410),
               __byte_perm(fixed(t.z), kNumbered ? number : Half(scale * weight).bits, 0x5410)};
@@ -179,11 +224,13 @@ struct Mapper {
           const int rank =
               r < 2 ? __popc(all.x & earlier) : __popc(all.x) + __popc(all.y & earlier);
           const uint32_t at = start + rank, vector = first_vector(edges[r].point, p.words);
-          const Record<kParts> record = record_of(edges[r], first + number, scale);
+          const auto record = record_of(edges[r], first + number, scale);
+          const auto [x, y, z] = edges[r].paces;
+          if constexpr (kUse == Use::Moving) p.out.paces[at] = {scale * x, scale * y, scale * z, 0};
           if (most <= kBatch) {
             staging.vectors[at - both] = vector, staging.records[at - both] = record;
           } else {
-            p.out.vectors[at] = vector, *p.out.record<kParts>(at) = record;
+            p.out.vectors[at] = vector, *p.out.record<kRecordParts>(at) = record;
           }
         }
         next += count;
@@ -197,23 +244,27 @@ struct Mapper {
     for (int at = lane_id(); at - lane_id() < 2 * kBatch; at += kWarp) {
       if (at < staged)
         p.out.vectors[both + at] = staging.vectors[at],
-                             *p.out.record<kParts>(both + at) = staging.records[at];
+                             *p.out.record<kRecordParts>(both + at) = staging.records[at];
     }
     return exponent;
   }
 };
 
-template <int kParts, bool kNumbered, bool kUsual>
-__global__ void __launch_bounds__(kThreads, 5)
+template <int kParts, Use kUse, bool kUsual>
+__global__ void __launch_bounds__(kThreads, kUse == Use::Moving ? 4 : 5)
     map_edges_kernel(const __grid_constant__ MapParams p, int warp_items) {
-  __shared__ Staging<kParts> staging[kThreads / kWarp];
+  using Own = Mapper<kParts, kUse>;
+  constexpr bool kNumbered = Own::kNumbered;
+  __shared__ Staging<Own::kRecordParts> staging[kThreads / kWarp];
   Geometry g = p.geometry;
   ScaledPoints points = p.points;
   if constexpr (kUsual) assume_usual(g, points);
   if constexpr (kNumbered) g.weights = nullptr, g.window = Window::None;
   if (global_thread_id() == 0) {
     p.out.vectors[p.out.none] = first_vector(p.points.count, p.words);
-    *p.out.record<kParts>(p.out.none) = {};
+    *p.out.record<Own::kRecordParts>(p.out.none) = {};
+    if constexpr (kUse == Use::Basis) p.out.record<1>(p.out.none)->x = p.out.none;
+    if constexpr (kUse == Use::Moving) p.out.paces[p.out.none] = {};
   }
   const int64_t top = global_thread_id() / kWarp * warp_items;
   const auto items =
@@ -221,7 +272,8 @@ __global__ void __launch_bounds__(kThreads, 5)
   if (items <= 0) return;
   Item own = lane_id() < items ? item_at(p, top + lane_id()) : Item{-1};
 
-  const Vector<float> centre = own.size > 0 ? row_position<float>(g, own.row) : Vector<float>{};
+  const Vector<float> centre =
+      own.size > 0 && kUse != Use::Basis ? row_position<float>(g, own.row) : Vector<float>{};
 
   const int end = scan_lanes(own.size, lane_id());
   unsigned long long room = lane_id() == kWarp - 1 && end > 0 ? atomicAdd(p.placed, end) : 0;
@@ -229,8 +281,7 @@ __global__ void __launch_bounds__(kThreads, 5)
   // Only rows that overlap, beside broken ones, can run out of room.
   if (own.size > 0 && room + own.size > g.lists.entries) own.size = 0, own.exponent = kRedone;
 
-  Mapper<kParts, kNumbered> mapper{p, g, points, FilterGrid<float>(g),
-                                   staging[threadIdx.x / kWarp]};
+  Own mapper{p, g, points, FilterGrid<float>(g), staging[threadIdx.x / kWarp]};
   const auto item_of = [&](int pair) {
     const auto from = [&](int value) {
       return __shfl_sync(kAllLanes, value, pair + lane_id() / kLanes);
@@ -266,21 +317,26 @@ __global__ void __launch_bounds__(kThreads, 5)
   p.out.items[top + lane_id()] = own;
 }
 
+template <int kParts>
+auto kernel_for(const MapParams& p) {
+  const bool usual = is_usual(p.geometry, p.points);
+  if (p.piece > 0)
+    return usual ? map_edges_kernel<kParts, Use::Gradients, true>
+                 : map_edges_kernel<kParts, Use::Gradients, false>;
+  if (p.geometry.has_basis) return map_edges_kernel<kParts, Use::Basis, false>;
+  if (p.geometry.motions > 0) return map_edges_kernel<kParts, Use::Moving, false>;
+  return usual ? map_edges_kernel<kParts, Use::Grid, true>
+               : map_edges_kernel<kParts, Use::Grid, false>;
+}
+
 }  // namespace
 
 void map_edges(const CudaContext& context, const MapParams& p) {
   const auto warp_items = static_cast<int>(
       2 *
       greater<int64_t>(1, lesser<int64_t>(15, p.out.count / (160 * context.chip.multiprocessors))));
-  const auto run = [&]<int kParts, bool kNumbered>() {
-    launch(context,
-           is_usual(p.geometry, p.points) ? map_edges_kernel<kParts, kNumbered, true>
-                                          : map_edges_kernel<kParts, kNumbered, false>,
-           {ceil_div(ceil_div(p.out.count, warp_items) * kWarp, kThreads), kThreads}, p,
-           warp_items);
-  };
-  if (p.piece > 0) return p.parts == 1 ? run.operator()<1, true>() : run.operator()<2, true>();
-  p.parts == 1 ? run.operator()<1, false>() : run.operator()<2, false>();
+  launch(context, p.parts == 1 ? kernel_for<1>(p) : kernel_for<2>(p),
+         {ceil_div(ceil_div(p.out.count, warp_items) * kWarp, kThreads), kThreads}, p, warp_items);
 }
 
 }  // namespace torch_ops::continuous_conv::fused

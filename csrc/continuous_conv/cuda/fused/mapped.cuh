@@ -36,7 +36,7 @@ struct Tiling {
         axis(size[2] > 1   ? 2
              : size[1] > 1 ? 1
                            : 0),
-        last_plane(greater(g.size[axis] - 2, 0)),
+        last_plane(g.has_basis ? 0 : greater(g.size[axis] - 2, 0)),
         key_shift(last_plane + 1 < kBins ? 0 : 1),
         keys((last_plane >> key_shift) + 1),
         bank_bits(4 * keys <= kBins   ? 2
@@ -100,12 +100,15 @@ struct MappedEdges {
   uint32_t* starts;   // [count, keys + 1]: where each key's edges begin in the arrays below
   uint32_t* vectors;  // [edges + 1]: first_vector of the edge's point
   uint2* records;     // [edges + 1] of Record
-  uint32_t none;      // the last of those, with a line of zeros and no weight
+  float4* paces = nullptr;  // likewise, for MovingWeights
+  const float* basis;
+  uint32_t none;  // the last of those, with a line of zeros and no weight
 
   MappedEdges(const Geometry& g, int line_multiple, int64_t count)
       : tiling(g, line_multiple),
 
         count(static_cast<int>(count)),
+        basis(static_cast<const float*>(g.basis)),
         none(static_cast<uint32_t>(g.lists.entries)) {
     int fraction_bits = 13;
     while ((greater(greater(g.size[0], g.size[1]), g.size[2]) + 1) << fraction_bits >= 1 << 16)
@@ -113,11 +116,12 @@ struct MappedEdges {
     carrier = (127 + 23 - fraction_bits) << 23;
   }
 
-  void lay_out(const auto& place, int parts) {
+  void lay_out(const auto& place, int parts, bool has_paces = false) {
     place(items, count);
     place(starts, int64_t{count} * (tiling.keys + 1));
     place(vectors, none + int64_t{1});
-    place(records, (none + int64_t{1}) * parts);
+    place(records, (none + int64_t{1}) * (basis != nullptr ? 1 : parts));
+    if (has_paces) place(paces, none + int64_t{1});
   }
 
   __device__ uint32_t* starts_of(int item) const {
@@ -149,6 +153,23 @@ struct MappedEdges {
     return __float_as_int(record.weight);
   }
   __device__ static int number(uint2 record) { return record.y >> 16; }
+};
+
+// One axis of an edge, seen from a cell at the distance `below` under the edge's lower cell.
+struct Tap {
+  float fraction, below;
+
+  Tap() = default;
+  __device__ Tap(float t, float centre) {
+    const float lower = __fadd_rd(t, kWhole) - kWhole;
+    fraction = t - lower, below = lower - centre;
+    asm volatile("" : "+f"(fraction), "+f"(below));  // before the next record is loaded
+  }
+
+  // 1 if the cell this far on is the lower one, or else 0.
+  __device__ float is_lower(int ahead) const { return below == ahead ? 1 : 0; }
+  __device__ float slope() const { return is_lower(-1) - is_lower(0); }
+  __device__ float weight() const { return is_lower(0) + fraction * slope(); }
 };
 
 struct MapParams {

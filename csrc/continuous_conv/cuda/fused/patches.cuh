@@ -2,7 +2,7 @@
 // weights [cells, edges] x features [edges, channels], on mma.sync.
 #pragma once
 
-#include "continuous_conv/cuda/fused/mapped.cuh"
+#include "continuous_conv/cuda/fused/weights.cuh"
 
 namespace torch_ops::continuous_conv::fused {
 
@@ -51,56 +51,6 @@ struct SliceLayout {
   }
 };
 
-// The interpolation weights of a step. With lane = 4 group + member, a lane works out cells
-// 4 member to 4 member + 3 of two edges, and a transposition hands them to the lanes that need
-// them. With kWholeLines those cells are in one line along x.
-template <int kParts, bool kWholeLines>
-struct Weights {
-  Vector<float> first;                        // the centre of the lane's first cell
-  Vector<float> others[kWholeLines ? 1 : 3];  // from there
-  Sample<float> edges[2];                     // also from there
-
-  __device__ void aim(const MappedEdges& m, int tile) {
-    const float cell = tile * kTileCells + lane_id() % 4 * 4;
-    const auto centre = [&](int c) {
-      return m.tiling.centre_of(c == 0 ? cell : cell + c, m.origin<kParts>());
-    };
-    first = centre(0);
-#pragma unroll
-    for (int c = 0; c < 3 && !kWholeLines; ++c) others[c] = centre(c + 1) - first;
-  }
-
-  // It reads the records here and now, so that their registers are free for the next.
-  __device__ void take(const MappedEdges& m, const Record<kParts> (&records)[2]) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      Sample<float>& edge = edges[half];
-      edge = {m.coordinates(records[half]) - first, m.weight(records[half])};
-      if constexpr (kParts == 2) edge.weight += 0;
-      asm volatile("" : "+f"(edge.t.x), "+f"(edge.t.y), "+f"(edge.t.z), "+f"(edge.weight));
-    }
-  }
-
-  __device__ void fragments(Fragment (&a)[kParts]) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float weights[4];
-#pragma unroll
-      for (int c = 0; c < 4; ++c) {
-        Vector<float> t = edges[half].t;
-        if (c > 0) t = kWholeLines ? Vector<float>{t.x - c, t.y, t.z} : t - others[c - 1];
-        weights[c] = edges[half].weight * hat(t.z) * hat(t.y) * hat(t.x);
-      }
-#pragma unroll
-      for (int pair = 0; pair < 2; ++pair) {
-        const auto parts = split<kParts>(weights[2 * pair], weights[2 * pair + 1]);
-        for (int part = 0; part < kParts; ++part)
-          a[part].at[2 * half + pair] = transposed(parts.at[part]);
-      }
-    }
-  }
-};
-
 // The sums of a long row's earlier steps. They are seldom needed, and kept out of the registers.
 template <class F>
 struct RunTotals {
@@ -130,7 +80,7 @@ struct RunTotals {
 };
 
 // Makes a warp's slices. A step's edges are fetched two steps ahead, and its features one.
-template <class F, bool kWholeLines>
+template <class F, class Weights>
 class SliceMaker {
  public:
   __device__ SliceMaker(const MappedEdges& m, const ScaledPoints& points, const Visits& visits,
@@ -167,7 +117,8 @@ class SliceMaker {
   static constexpr int kRun = 32;  // steps that are summed apart, so that float32 keeps its digits
 
   template <bool kFirst>
-  __device__ void add_step(Slice<F>& slice) const {
+  __device__ void add_step(Slice<F>& slice) {
+    if constexpr (Weights::kIsLate) weights_.fragments(a_);
     typename SixteenLines<F>::Columns b;
     features_.take(b);
     if constexpr (kFirst) slice = {};
@@ -183,8 +134,8 @@ class SliceMaker {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       edges[half] = later_.edge(m_, lane_ / 8, lane_ / 4 % 2 + 2 * half);
-      records_[half] = load_read_only(m_.record<F::kParts>(edges[half]));
     }
+    weights_.fetch(m_, edges);
     vector_ = load_read_only(m_.vectors + (lane_ % 2 == 0 ? edges[0] : edges[1]));
     fetched_visit_ = later_.visit, fetched_left_ = later_.left;
   }
@@ -205,10 +156,10 @@ class SliceMaker {
       if (e == 0 || e < fetched_left_)
         features_.vectors[e] = load_read_only(lines_ + (first ^ lane_ / 4));
     }
-    weights_.take(m_, records_);
+    weights_.take(m_);
     fetch_edges();
     step();
-    weights_.fragments(a_);
+    if constexpr (!Weights::kIsLate) weights_.fragments(a_);
   }
 
   const MappedEdges& m_;
@@ -223,11 +174,11 @@ class SliceMaker {
   Fragment a_[F::kParts];
   int slice_end_ = 0, tile_ = -1, group_ = 0;
   const typename F::Words* lines_;
-  Weights<F::kParts, kWholeLines> weights_;
+  Weights weights_;
 
   // The next.
   uint32_t vector_;
-  Record<F::kParts> records_[2];
+
   int fetched_visit_, fetched_left_;
 
   Step later_{.visit = -1};

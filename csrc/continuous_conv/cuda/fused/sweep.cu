@@ -104,12 +104,12 @@ struct Buffers {
   }
 };
 
-template <class F, bool kWholeLines>
+template <class F, class Weights>
 __device__ void make_slices(const Params& p, Buffers<F> buffers, int warp) {
   using Layout = SliceLayout<F>;
   constexpr int kPairs = Layout::kPieceValues / 2;
   using Piece = Pack<uint32_t, kPairs>;
-  SliceMaker<F, kWholeLines> maker(p.edges, p.points, p.visits, warp);
+  SliceMaker<F, Weights> maker(p.edges, p.points, p.visits, warp);
   const unsigned byte = lane_id() * sizeof(Piece);
   const int count = p.visits.turns() * p.visits.slices;
 #pragma unroll 1
@@ -261,7 +261,7 @@ __device__ void use_slices(const Params& p, Buffers<F> buffers, int warpgroup) {
   }
 }
 
-template <class F, bool kWholeLines>
+template <class F, class Weights>
 __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
     sweep_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char shared[];
@@ -271,7 +271,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   // A lone warpgroup needs more of the filter in flight, and takes registers for it from the
   // others.
-  constexpr bool kShifts = F::kWords == 4;
+  constexpr bool kShifts = F::kWords == 4 && !Weights::kIsLate;
   if (kShifts && p.tiles == 1 && warp < 4) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 128;");
     return use_slices<F, 2>(p, buffers, 0);
@@ -281,11 +281,11 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   if (kShifts) asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
 #endif
-  make_slices<F, kWholeLines>(p, buffers, warp - 4 * p.tiles);
+  make_slices<F, Weights>(p, buffers, warp - 4 * p.tiles);
 }
 
 template <class F>
-void sweep_chunk(const CudaContext& context, Params p) {
+void sweep_chunk(const CudaContext& context, const Geometry& g, Params p) {
   Visits& v = p.visits;
   for (v.stride = kMostWarps - 4 * p.tiles; v.block_rows % v.stride != 0;) v.stride -= 4;
   v.rows = v.block_rows / v.stride;
@@ -294,7 +294,14 @@ void sweep_chunk(const CudaContext& context, Params p) {
       (v.stride + 4 * p.tiles) * kWarp,
       2 * SliceLayout<F>::kPanels * panel_bytes(context.chip, kRows, v.block_rows) +
           sizeof(Handover)};
-  launch(context, p.edges.tiling.size[0] % 4 == 0 ? sweep_kernel<F, true> : sweep_kernel<F, false>,
+  constexpr int kParts = F::kParts;
+  const bool has_whole_lines = p.edges.tiling.size[0] % kLaneCells == 0;
+  launch(context,
+         g.has_basis       ? sweep_kernel<F, BasisWeights<kParts>>
+         : g.motions > 0   ? (has_whole_lines ? sweep_kernel<F, MovingWeights<kParts, true>>
+                                              : sweep_kernel<F, MovingWeights<kParts, false>>)
+         : has_whole_lines ? sweep_kernel<F, GridWeights<kParts, true>>
+                           : sweep_kernel<F, GridWeights<kParts, false>>,
          grid, p);
 }
 
@@ -331,7 +338,7 @@ void sweep(const CudaContext& context, const SweepParams& p) {
   int32_t* listed = nullptr;
   allocate_together(context, [&](const auto& place) {
     points.lay_out(place, F::kWords);
-    edges.lay_out(place, F::kParts);
+    edges.lay_out(place, F::kParts, g.motions > 0);
     place(filter.batches, int64_t{padded_outputs / kSide} * slices * SliceLayout<F>::kPanels);
     place(filter.exponents, padded_outputs);
     place(filter.greatest, 1 + outputs);
@@ -363,7 +370,7 @@ void sweep(const CudaContext& context, const SweepParams& p) {
     for (int tile = 0; tile < tiles; tile += together) {
       params.first_tile = tile, params.tiles = min(together, tiles - tile);
       params.patches = tile == 0 ? gradient.patches : StoredPatches{};
-      sweep_chunk<F>(context, params);
+      sweep_chunk<F>(context, g, params);
     }
     if (by_filter) gradient.add(edges, first, size);
   }
