@@ -50,18 +50,29 @@ SECTIONS = (
         has been used before; volume-preserving, linear, with edge importance. Backward is to
         features and filters. The network's rows include its searches, and at 8,000 points eager
         calls wait for the host. The shell's million voxels and the nearest cell take one cell of 3³
-        for each edge, 64→64. [kernels.md](kernels.md) says where the time goes.
+        for each edge, 64→64. `basis_conv` and `KPConv` have 15 terms and 40 neighbours, 64→64.
+        [kernels.md](kernels.md) says where the time goes.
         """,
         {
             f"{USUAL}, float32": "convolution, 64→64",
             f"{USUAL}{BACKWARD}, float32": "… with backward",
+            f"{USUAL}, also to positions, float32": None,
+            f"{USUAL}, training on forces, float32": None,
+            f"{USUAL}, TF32": None,
+            f"{USUAL}, float16": None,
             f"{USUAL}, bfloat16": "… in bfloat16",
+            f"{USUAL}{BACKWARD}, bfloat16": None,
+            f"{USUAL}, also to positions, bfloat16": None,
             "4³, 64→64, 8,000 points, float32": None,
             f"4³, 4→32, {MILLION}, float32": None,
             "fluid network, 1,000,000 particles, our layers": "fluid network step",
             f"fluid network, 8,000 particles{BACKWARD}, Open3D's layers": None,
             "fluid network, 8,000 particles, one CUDA graph": None,
             f"fluid network, 8,000 particles{BACKWARD}, one CUDA graph": None,
+            f"fluid network, 8,000 particles, two steps{BACKWARD}, one CUDA graph": None,
+            "basis_conv, 125,000 points, float32": None,
+            "KPConv, 125,000 points, float32": None,
+            f"KPConv, 125,000 points{BACKWARD}, float32": None,
             "voxel shell, lists given, bfloat16": "convolution on voxels",
             f"voxel shell, lists given{BACKWARD}, bfloat16": None,
             f"voxel shell, with the search{BACKWARD}, float16": None,

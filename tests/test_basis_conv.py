@@ -74,7 +74,7 @@ def fourier_terms(layer, d, radius):
     def term(n, x):
         if n == 0:
             return torch.ones_like(x) / math.sqrt(2 * math.pi)
-        wave = torch.sin if n % 2 else torch.cos
+        wave = torch.cos if n % 2 else torch.sin
         return wave((n + 1) // 2 * math.pi * x) / math.sqrt(math.pi)
 
     # The first axis of the weight is the last of the positions.

@@ -1,6 +1,7 @@
 // KPConv's basis, on either device.
 #pragma once
 
+#include "continuous_conv/dual.h"
 #include "continuous_conv/kernels.h"
 
 namespace torch_ops::continuous_conv {
@@ -13,7 +14,10 @@ struct Influences {
 
   TORCH_OPS_HD void operator()(int64_t n) const {
     const int64_t first = n * kRun, left = p.edges * p.count - first;
-    int64_t edge = first / p.count, k = first - edge * p.count;
+    // A division in 64 bits would take as long as the rest.
+    int64_t edge = first >> 32 == 0 ? static_cast<uint32_t>(first) / static_cast<uint32_t>(p.count)
+                                    : first / p.count;
+    int64_t k = first - edge * p.count;
     Pack<A, kRun> values{};
     for (int at = 0; at < kRun && at < left; ++at) {
       const A* from = static_cast<const A*>(p.displacement) + edge * p.dimensions;
@@ -21,7 +25,7 @@ struct Influences {
       A square = 0;
       for (int a = 0; a < 3 && a < p.dimensions; ++a)
         square += (from[a] - to[a]) * (from[a] - to[a]);
-      values.at[at] = square >= 1 ? 0 : 1 - std::sqrt(square);
+      values.at[at] = square >= 1 ? 0 : 1 - quick_root(square);
       if (++k == p.count) k = 0, ++edge;
     }
     A* out = static_cast<A*>(p.out) + first;

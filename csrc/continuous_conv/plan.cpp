@@ -172,7 +172,8 @@ SweepPlan plan_sweep(const SweepShape& s, const Chip& chip, const Overrides& ove
     const int64_t row_bytes =
         2 * fused.parts * (fused_length(s, 16 * fused.words / fused.parts) + s.outputs);
     const int64_t wave = int64_t{fused.block_rows} * chip.multiprocessors;
-    const int64_t most = std::max<int64_t>(64, (540 << 20) / row_bytes);
+    const int64_t bytes = s.has_basis ? 270 << 20 : 540 << 20;  // a basis is large itself
+    const int64_t most = std::max<int64_t>(64, bytes / row_bytes);
     const int64_t rows = s.wants_filter && plan.rows > most
                              ? most - most % (most > wave ? wave : fused.block_rows)
                              : plan.rows;

@@ -145,11 +145,13 @@ Tensor window_op(const Tensor& points, const Tensor& queries, const Tensor& exte
   const int dimensions = neighbors::check_dimensions({"inp_positions", points}, "N");
   std::vector<int64_t> cells(dimensions, 1);
   cells.insert(cells.end(), {0, 0});
-  const auto like = points.options().dtype(accumulation_type(points.scalar_type()));
+  check_dtype({"inp_positions", points}, {at::kFloat, at::kDouble});
+  check_real({"out_positions", queries}, points);
+  check_real({"extents", extents}, points);
+  const auto like = points.options();
   Convolution c;
   c.features = at::empty_symint({points.sym_size(0), 0}, like), c.filters = at::empty(cells, like);
-  c.inp_positions = to_float32(points), c.out_positions = to_float32(queries),
-  c.extents = to_float32(extents);
+  c.inp_positions = points, c.out_positions = queries, c.extents = extents;
   c.index = index, c.row_splits = row_splits, c.spare = spare;
   c.coordinate_mapping = "identity", c.interpolation = "linear", c.window = window;
   c.period = period, c.out_row_splits = queries_row_splits;

@@ -76,7 +76,7 @@ class _BasisConvBase(_ContinuousConvBase):
                 f"{list(inp_positions.shape)}. Pass the clouds' dimensions when making the layer"
             )
         diameters = _diameters(extents, neighbors, False, features)
-        if _checks_extents(extents, neighbors, capacity):
+        if diameters.is_cpu or _checks_extents(extents, neighbors, capacity):
             _check_positive(diameters)
         if neighbors is None:
             neighbors = self._search(
@@ -104,7 +104,7 @@ class _BasisConvBase(_ContinuousConvBase):
             factors = torch.ops.torch_ops._window(
                 points,
                 queries,
-                diameters,
+                diameters.to(wide),
                 neighbors.index,
                 neighbors.row_splits,
                 window,
@@ -125,7 +125,8 @@ class _BasisConvBase(_ContinuousConvBase):
 
 def _check_positive(extents: Tensor) -> None:
     if not torch.jit.is_scripting() and (
-        torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()
+        torch.compiler.is_compiling()
+        or (extents.is_cuda and torch.cuda.is_current_stream_capturing())
     ):
         return
     if not bool((extents > 0).all()):
@@ -282,9 +283,9 @@ class FourierConv(_BasisConvBase):
     def _basis(self, q: Tensor) -> Tensor:
         basis = q[:, :0]
         for axis in range(self.dimensions):
-            # Term n has frequency ⌈n / 2⌉. A quarter turn makes the even ones cosines.
+            # Term n has frequency ⌈n / 2⌉. A quarter turn makes term 0 and the odd ones cosines.
             n = torch.arange(self.weight.size(axis), device=q.device).to(q.dtype)
-            phases = (1 - n % 2) * (math.pi / 2)
+            phases = (n.clamp_min(1) % 2) * (math.pi / 2)
             angles = torch.addcmul(phases, q[:, -1 - axis, None], (n / 2).ceil() * math.pi)
             terms = angles.sin() * ((2 - n.clamp_max(1)) * math.pi).rsqrt()
             basis = terms if axis == 0 else (basis.unsqueeze(2) * terms.unsqueeze(1)).flatten(1)
