@@ -33,7 +33,7 @@ def test_a_smaller_call_after_running_out_of_memory():
     expected = results(model, small)
     points, features = torch.rand(200_000, 3, device="cuda"), torch.rand(200_000, 64, device="cuda")
     near = torch_ops.knn_search(points, points, 4)
-    conv = torch_ops.nn.ContinuousConv(64, 8, 4, device="cuda")
+    conv = torch_ops.nn.ContinuousConv(64, 512, 4, device="cuda")
     sparse = torch_ops.nn.SparseLinear(torch.ones(2000, 64), device="cuda")
     linear = torch_ops.nn.QuantizedLinear(64, 2000, device="cuda")
     too_large = (
