@@ -38,9 +38,10 @@ def products(bench: Bench) -> Iterator[Row]:
             ),
         }
         for bits, packed in ((8, b), (4, nibbles)):
-            layer = nn.QuantizedLinear(k, n, bias=False, bits=bits, device=bench.device)
-            layer.weight.copy_(packed)
-            calls[f"{bits}-bit layer"] = partial(layer, x)
+            for activations, label in (("float", ""), ("int8", ", int8 activations")):
+                layer = nn.QuantizedLinear(k, n, False, bits, bench.device, activations=activations)
+                layer.weight.copy_(packed)
+                calls[f"{bits}-bit layer{label}"] = partial(layer, x)
         for name, call in calls.items():
             yield Row(f"{name}, {shape}", bench.cold(call), floats)
 

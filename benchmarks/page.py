@@ -126,12 +126,15 @@ SECTIONS = (
     ),
     Section(
         "Quantized products",
-        "Shapes are M x N x K. A layer is `QuantizedLinear` on bfloat16, its quantizing included.",
+        "Shapes are M x N x K. A layer is `QuantizedLinear` on bfloat16, at its defaults.",
         {
             f"int8 product, 32 x {WEIGHTS}": None,
             "int8 product, 4096 x 4096 x 4096": "int8 product, 4096³",
+            f"8-bit layer, 1 x {WEIGHTS}": None,
             f"8-bit layer, 256 x {WEIGHTS}": None,
+            f"8-bit layer, int8 activations, 256 x {WEIGHTS}": None,
             f"4-bit layer, 1 x {WEIGHTS}": "4-bit layer, 1 row",
+            f"4-bit layer, 32 x {WEIGHTS}": None,
             f"4-bit layer, 256 x {WEIGHTS}": "… 256 rows",
             f"{CODES} 1": None,
             f"{CODES} 1,024": "nearest binary codes",

@@ -43,10 +43,7 @@ def docstrings(count: int) -> list[str]:
 
 def quantized(model: torch.nn.Module, bits: int) -> torch.nn.Module:
     model = copy.deepcopy(model)
-    for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            if isinstance(child, torch.nn.Linear):
-                setattr(parent, name, torch_ops.nn.QuantizedLinear.from_float(child, bits))
+    torch_ops.quantize_model(model, bits)
     return model
 
 

@@ -16,8 +16,8 @@ def sparse_linear():
     )
 
 
-def quantized_linear(bits):
-    return lambda: nn.QuantizedLinear.from_float(torch.nn.Linear(130, 3), bits)
+def quantized_linear(*options, **named):
+    return lambda: nn.QuantizedLinear.from_float(torch.nn.Linear(130, 3), *options, **named)
 
 
 LAYERS = {
@@ -38,8 +38,9 @@ LAYERS = {
     "IntegralImage": (lambda: nn.IntegralImage(pad=True), lambda: (torch.rand(2, 5, 6),)),
     "BoxFilter": (lambda: nn.BoxFilter((3, 2)), lambda: (torch.rand(2, 5, 6),)),
     "SparseLinear": (sparse_linear, lambda: (torch.randn(4, 7),)),
-    "QuantizedLinear8": (quantized_linear(8), lambda: (torch.randn(4, 130),)),
-    "QuantizedLinear4": (quantized_linear(4), lambda: (torch.randn(4, 130),)),
+    "QuantizedLinear8": (quantized_linear(8, activations="int8"), lambda: (torch.randn(4, 130),)),
+    "QuantizedLinear4": (quantized_linear(4, activations="int8"), lambda: (torch.randn(4, 130),)),
+    "QuantizedLinear": (quantized_linear(4, 32, zero_points=True), lambda: (torch.randn(4, 130),)),
     "open3d.ContinuousConv": (lambda: ml3d.layers.ContinuousConv(3, 2, [3, 3, 3]), two_clouds),
     "open3d.SparseConv": (lambda: ml3d.layers.SparseConv(3, 2, [2, 2, 2]), two_clouds),
     "open3d.SparseConvTranspose": (

@@ -65,7 +65,7 @@ def test_a_nan_in_the_basis_stays_in_its_row(device):
 
 
 def kernel_point_influences(layer, d, radius):
-    """Equation 3 of Thomas et al., with σ in the cloud's units."""
+    """Equation 3 of Thomas et al., with the influence in the cloud's units."""
     distances = (d[:, :, None] - radius * layer.kernel_points).norm(dim=3)
     return (1 - distances / (layer.influence * radius)).relu()
 

@@ -174,6 +174,17 @@ def test_quantized_kernels(kernel, bits, grouped, rows):
     assert_matches(out, references.hamming(a, b) * scale.T if bits == 1 else a.double() @ weights.T)
 
 
+@pytest.mark.parametrize("scale", [None, 0.5])
+@pytest.mark.parametrize(
+    "shape", [(1, 48, 80), (17, 16, 32768), (300, 32, 16), (33, 1, 5)], ids=str
+)
+def test_the_librarys_integer_product_is_exact_wherever_it_is_taken(shape, scale, device):
+    a, b = (torch.randint(2, (n, shape[2])).mul(255).sub(128).char() for n in shape[:2])
+    with kernel_choices(["library"]):
+        out = torch_ops.quantized_inner_product(a.to(device), b.to(device), a_scale=scale)
+    assert_matches(out, a.double() @ b.double().T * (scale or 1))
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
 @pytest.mark.parametrize(

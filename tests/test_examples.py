@@ -75,7 +75,7 @@ def test_runs_as_a_script(command, request, tmp_path, monkeypatch, capsys):
     assert "{output}" not in command or next(tmp_path.glob("out.*")).stat().st_size > 1000
 
 
-def test_embeddings_on_a_tiny_model(tmp_path, monkeypatch, capsys):
+def save_tiny_bert(tmp_path, kind="BertModel", **options):
     transformers = pytest.importorskip("transformers", reason="needs transformers")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase]
     words += [f"##{letter}" for letter in string.ascii_lowercase]
@@ -86,9 +86,20 @@ def test_embeddings_on_a_tiny_model(tmp_path, monkeypatch, capsys):
         "num_hidden_layers": 1,
         "num_attention_heads": 1,
     }
-    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(
-        tmp_path
-    )
+    config = transformers.BertConfig(vocab_size=len(words), **sizes, **options)
+    getattr(transformers, kind)(config).save_pretrained(tmp_path)
+
+
+def test_a_tiny_language_model(tmp_path, monkeypatch, capsys):
+    save_tiny_bert(tmp_path, "BertLMHeadModel", is_decoder=True)
+    monkeypatch.setattr(sys, "argv", ["language_model.py", f"--model={tmp_path}", "--tokens=600"])
+    runpy.run_module("language_model", run_name="__main__")
+    rows = [line.split()[-3:] for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert all(float(row[0]) == pytest.approx(float(rows[0][0]), 0.02) for row in rows)
+
+
+def test_embeddings_on_a_tiny_model(tmp_path, monkeypatch, capsys):
+    save_tiny_bert(tmp_path)
     monkeypatch.setattr(sys, "argv", ["embeddings.py", f"--model={tmp_path}", "--texts=600"])
     runpy.run_module("embeddings", run_name="__main__")
     cosines = [float(line.split()[-4]) for line in capsys.readouterr().out.splitlines()[-3:]]

@@ -171,7 +171,7 @@ def test_a_huge_neighbour_in_a_cell_of_zeros(dtype, device):
 
 @pytest.mark.parametrize("size", [1e-6, 2e4])
 def test_float16_at_the_ends_of_its_range(size, device):
-    arguments, grad = wide_problem()
+    arguments, _ = wide_problem()
     arguments["features"] = size * (1 + torch.rand(700, 24))
     arguments["filters"] *= 0.01 / size
     arguments["filters"].clamp_(-6e4, 6e4)

@@ -70,7 +70,10 @@ def good_calls(device, recorded={}):  # noqa: B006
         for bits in (8, 4):
             layer = torch_ops.nn.QuantizedLinear(16, 3, bits=bits, device=device)
             layer(x.clone().requires_grad_()).sum().backward()
+            layer.activations = "int8"
+            layer(x)
         torch_ops.quantize(x, x[:, :2].abs(), codes[:, :2], group_size=8)
+        torch_ops.dequantize(*torch_ops.quantize(x, dtype=torch.uint8, group_size=8))
         torch_ops.nn.KPConv(16, 2, 3, device=device)(x, x[:, :3], x[:, :3], 4.0)
         torch_ops.batch_to_row_splits(torch.arange(5, device=device) // 2)
     for op, args in (

@@ -1,4 +1,5 @@
 import math
+import random
 
 import numpy as np
 import pytest
@@ -118,3 +119,51 @@ def test_a_group_longer_than_the_row_is_the_row(group_size, device):
     assert_matches(scale.flatten(), x.abs().amax(1) / 127)
     assert torch.equal(values, quantize(x, per="row")[0])
     assert_matches(dequantize(values, scale, group_size=group_size), values * scale)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_conversions(seed, device):
+    """Rows of any length and alignment, against NumPy."""
+    draw = random.Random(seed)
+    rows, length = draw.choice(
+        [(draw.randint(1, 9), draw.randint(1, 300)), (3, 256), (2, 70_001), (1, 40_000)]
+    )
+    dtype = draw.choice([torch.float32, torch.float64, torch.float16, torch.bfloat16])
+    x = torch.randn(rows, length + 3, device=device, dtype=dtype)[:, draw.choice([0, 3]) :][
+        :, :length
+    ]
+    x = draw.choice([x, x.contiguous(), x.T.contiguous().T])
+    exact, bits, size = (
+        x.double().cpu().numpy(),
+        draw.choice([8, 4]),
+        draw.choice([7, 32, 128, length]),
+    )
+
+    values, scale, zero_point = quantize(x, dtype=torch.uint8, bits=bits, group_size=size)
+    groups = np.pad(exact, ((0, 0), (0, -length % size))).reshape(rows, -1, size)
+    span = np.maximum(groups.max(2), 0) - np.minimum(groups.min(2), 0)
+    assert_matches(scale, torch.from_numpy(span / (2**bits - 1)), 1e-7)
+    steps, zeros = (t.repeat_interleave(size, 1)[:, :length] for t in (scale, zero_point))
+    assert torch.equal(values, ((x / steps).round() + zeros).clamp(0, 2**bits - 1).byte())
+    back = dequantize(values, scale, zero_point, size)
+    assert torch.equal(back, (values.int() - zeros) * steps)
+    assert ((back - x).abs() <= 0.501 * steps).all()
+
+    for order in ("big", "little"):
+        packed = pack_bits(x, order)
+        assert np.array_equal(packed.cpu(), np.packbits(exact > 0, axis=1, bitorder=order))
+        assert torch.equal(unpack_bits(packed, length, order), x > 0)
+    nibbles = (values % 16).to(draw.choice([torch.int8, torch.int16, torch.int64])) - 8
+    assert_matches(unpacked(pack_int4(nibbles), 4, length), nibbles)
+    assert_matches(unpack_int4(pack_int4(nibbles), length), nibbles)
+    assert_matches(saturate_cast(128 * x, torch.int8), (128 * x.double()).clamp(-128, 127).char())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("length", [50, 40_000])
+def test_nan_of_either_sign_reaches_its_own_scale(length, dtype, device):
+    x = torch.ones(3, length, dtype=dtype, device=device)
+    x[0, 3], x[1, -1] = torch.nan, -torch.nan
+    for kind in (torch.int8, torch.uint8):
+        assert quantize(x, dtype=kind)[1].isnan().tolist() == [True, True, False]
+    assert unpack_bits(pack_bits(x), length).sum() == x.numel() - 2

@@ -22,7 +22,7 @@ import torch_ops
 
 TESTS = Path(__file__).parent
 VERSION_1 = TESTS / "stored" / "1"
-IN_VERSION_1 = [name for name in LAYERS if name not in ("KPConv", "FourierConv")]
+IN_VERSION_1 = [name for name in LAYERS if name not in ("KPConv", "FourierConv", "QuantizedLinear")]
 
 
 def test_every_recorded_schema_still_works():
@@ -43,6 +43,15 @@ def test_state_dict(name, device):
     layer = LAYERS[name][0]().to(device)
     layer.load_state_dict(state, strict=True)
     assert_matches(layer(*inputs), expected, 1e-5)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_quantized_state_fits_the_constructors_defaults(bits, device):
+    stored = torch.load(VERSION_1 / "layers.pt", map_location=device)
+    state, inputs, rounded = stored[f"QuantizedLinear{bits}"]
+    layer = torch_ops.nn.QuantizedLinear(130, 3, bits=bits, device=device)
+    layer.load_state_dict(state)
+    assert_matches(layer(*inputs), rounded, 0.03)
 
 
 @pytest.mark.skipif(

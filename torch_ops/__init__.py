@@ -24,6 +24,7 @@ from torch_ops.quantized import (
     unpack_bits,
     unpack_int4,
 )
+from torch_ops.quantized_models import QuantizationReport, quantize_model
 from torch_ops.sampling import farthest_point_sample, knn_interpolate, voxel_downsample
 from torch_ops.search import knn_search, radius_search
 from torch_ops.segments import segment_reduce
@@ -33,6 +34,7 @@ __version__ = "0.3.0"
 __all__ = [
     "CsrMatrix",
     "Neighbors",
+    "QuantizationReport",
     "basis_conv",
     "batch_to_row_splits",
     "box_filter",
@@ -56,6 +58,7 @@ __all__ = [
     "pack_int4",
     "pyg",
     "quantize",
+    "quantize_model",
     "quantized_inner_product",
     "radius_search",
     "saturate_cast",

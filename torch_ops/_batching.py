@@ -195,9 +195,14 @@ _RULES: dict[str, Callable[[Batched], Results] | None] = {
     **dict.fromkeys(("_csr_sample", "_csr_plan")),
     "_inner_products": _inner_products,
     "_round_values": partial(_more_rows, "x", ("scale", "zero_point"), 0),
-    "_quantized_linear": partial(_more_rows, "x", (), 0),
+    "_dequantize": partial(_more_rows, "values", ("scale", "zero_point"), 0),
+    "_derive_scales": partial(_more_rows, "x", (), 0),
+    "saturate_cast": partial(_leading_axis, 0),
     "_wide_mm": partial(_more_rows, "a", (), 0),
-    **dict.fromkeys(("hamming_topk", "pack_int4"), partial(_leading_axis, 1)),
+    **dict.fromkeys(("hamming_topk", "_quantized_linear"), partial(_leading_axis, 1)),
+    **dict.fromkeys(
+        ("pack_bits", "unpack_bits", "pack_int4", "unpack_int4"), partial(_leading_axis, 1)
+    ),
 }
 
 

@@ -12,7 +12,7 @@ _KERNELS = (
     *("one_cell", "by_cells", "cpu", "groups", "warps", "block", "rounds"),
     *("slices", "panels", "rows", "columns", "tiles", "slabs", "thin"),
     *("wgmma_small", "wgmma_large", "wgmma_grouped"),
-    *("mma_few", "mma_medium", "mma_large", "mma_general"),
+    *("mma_few", "mma_medium", "mma_large", "mma_general", "widening"),
 )
 
 _watch = ctypes.CDLL(str(library_path())).torch_ops_watch_choices

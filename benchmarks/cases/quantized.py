@@ -101,15 +101,13 @@ def codes(draw: Draw) -> Case:
 
 @case("nn.QuantizedLinear 8-bit", "nn.QuantizedLinear 4-bit")
 def layer(draw: Draw) -> Case:
-    bits, group_size = (4, GROUP) if "4" in draw.name else (8, None)
+    bits = 4 if "4" in draw.name else 8
     linear, x = linear_layer(draw, draw.noted(torch.float32, fast_float(draw)))
     quantized = torch_ops.nn.QuantizedLinear.from_float(linear, bits)
-    weight = linear.weight.requires_grad_(False)
-    values, scale, _ = torch_ops.quantize(weight.float(), bits=bits, group_size=group_size)
-    weight.copy_(torch_ops.dequantize(values, scale, group_size=group_size))
-    both = layer_case(quantized, linear, x)
-    both.tolerance = 0.05  # only we round x
-    return both
+    values = torch_ops.unpack_int4(quantized.weight, x.size(-1)) if bits == 4 else quantized.weight
+    weight = torch_ops.dequantize(values, quantized.scale, group_size=quantized.group_size or None)
+    linear.weight.requires_grad_(False).copy_(weight)
+    return layer_case(quantized, linear, x)
 
 
 def symmetric(x: Tensor, largest: int = 127) -> tuple[Tensor, Tensor]:

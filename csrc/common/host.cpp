@@ -1,5 +1,6 @@
 #include "common/host.h"
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
 #include <ATen/ops/empty.h>
@@ -154,6 +155,11 @@ Tensor new_output(c10::SymIntArrayRef shape, const at::TensorOptions& options) {
   }
 #endif
   return out;
+}
+
+bool allows_tf32() {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
 }
 
 Tensor wide_mm(const Tensor& a, const Tensor& b) {

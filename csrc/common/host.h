@@ -75,6 +75,9 @@ inline bool is_number(const Tensor& tensor) {
 // huge pages, as NumPy's arrays do, since page faults would otherwise take longer than the kernel.
 Tensor new_output(c10::SymIntArrayRef shape, const at::TensorOptions& options);
 
+// Whether torch lets float32 products on the GPU drop to TF32.
+bool allows_tf32();
+
 // a @ b, summed and returned in at least float32, whatever torch's settings allow for 16 bits.
 Tensor wide_mm(const Tensor& a, const Tensor& b);
 

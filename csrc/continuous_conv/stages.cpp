@@ -2,7 +2,6 @@
 // chunk are all the scratch memory that grows with the channels.
 #include "continuous_conv/stages.h"
 
-#include <ATen/Context.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
@@ -138,8 +137,7 @@ SweepShape shape_of(const Geometry& g, const Tensor& filters, bool wants_filter)
           g.has_basis,
           g.weights != nullptr || g.window != Window::None,
           has_one_cell(g, filters.is_cpu()),
-          at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-              at::Float32Precision::TF32};
+          allows_tf32()};
 }
 
 template <class Pointer>

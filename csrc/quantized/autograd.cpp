@@ -17,18 +17,21 @@ void add_reduced(Backward& b, const char* name, const Tensor& gradient) {
 // The values of 8- or 4-bit rows, less their zero points.
 Tensor steps_of(const Tensor& packed, int64_t bits, const OptionalTensor& zero_point,
                 const c10::SymInt& group, const c10::SymInt& length, at::ScalarType type) {
-  Tensor values = (bits == 4 ? unpack_int4(packed, length) : packed).to(type);
+  Tensor values = (bits == 4 ? call::unpack_int4(packed, length) : packed).to(type);
   if (!zero_point) return values;
   const Tensor zero = zero_point->to(type);
   return values - (zero.dim() == 0 ? zero : spread_groups(zero, group, length));
 }
 
+// [N, K] to [N, groups, group].
+Tensor in_groups(const Tensor& x, const c10::SymInt& group) {
+  return group > 0 ? split_groups(x, fitted_group(group, x.sym_size(-1))) : x.unsqueeze(1);
+}
+
 // For a scale [N, groups], from the gradient [M, N] and the real values of a, [M, K].
 Tensor by_group(const Tensor& grad, const Tensor& a, const Tensor& b_steps,
                 const c10::SymInt& group) {
-  const Tensor terms = grad.t().mm(a) * b_steps;
-  return group > 0 ? split_groups(terms, fitted_group(group, terms.sym_size(-1))).sum(-1)
-                   : terms.sum(-1, true);
+  return in_groups(grad.t().mm(a) * b_steps, group).sum(-1);
 }
 
 void product_backward(Backward& b) {
@@ -63,25 +66,56 @@ void product_forward(Forward& f) {
   if (f.tangent("bias").defined()) f.add(f.tangent("bias").t());
 }
 
-// The layer has the derivatives of a float one with the same weight: they pass straight through the
-// rounding of x.
-struct FloatWeight {
-  c10::SymInt group;
-  c10::SymInt length;
-  Tensor steps;  // [N, K]
+void dequantize_backward(Backward& b) {
+  const Tensor grad = to_float32(b.grads[0]);
+  const c10::SymInt group = b["group"].toSymInt();
+  const Tensor steps =
+      steps_of(b.tensor("values"), b["bits"].toInt(), b["zero_point"].toOptional<Tensor>(), group,
+               grad.sym_size(1), grad.scalar_type());
+  add_reduced(b, "scale", in_groups(grad * steps, group).sum(-1));
+}
 
-  FloatWeight(const Call& layer, c10::SymInt features, at::ScalarType type)
-      : group(layer["group"].toInt()),
-        length(std::move(features)),
-        steps(steps_of(layer.tensor("weight"), layer["bits"].toInt(), {}, group, length,
-                       accumulation_type(type))) {}
+// The derivatives of the derived scales by x, [N, groups, group]. Equal extremes share one.
+Tensor scale_slopes(const Call& call, const Tensor& scale) {
+  const Tensor x = in_groups(to_float32(call.tensor("x").detach()), call["group"].toSymInt());
+  if (x.sym_size(-1) == 0) return x;
+  const auto shares = [&](const Tensor& y) {
+    const Tensor is_extreme = y.eq(y.amax(-1, true)).logical_and(y.gt(0)).to(x.scalar_type());
+    return is_extreme / is_extreme.sum(-1, true).clamp_min(1);
+  };
+  const bool is_symmetric = call["dtype"].toScalarType() == at::kChar;
+  const double least = x.scalar_type() == at::kDouble ? std::numeric_limits<double>::min()
+                                                      : std::numeric_limits<float>::min();
+  return (is_symmetric ? shares(x.abs()) * x.sign() : shares(x) - shares(-x)) *
+         scale.gt(least).unsqueeze(-1) / Range(is_symmetric, call["bits"].toInt()).high;
+}
+
+void scales_backward(Backward& b) {
+  const Tensor padded = scale_slopes(b, b.results[0]) * b.grads[0].unsqueeze(-1);
+  b.add("x", padded.flatten(1).narrow_symint(1, 0, b.shape("x").sizes[1]));
+}
+
+void scales_forward(Forward& f) {
+  f.add((scale_slopes(f, f.results[0]) * in_groups(f.tangent("x"), f["group"].toSymInt())).sum(-1));
+}
+
+// The layer has the derivatives of a float one with the same weight. Where it rounds x, they pass
+// straight through that.
+struct FloatWeight {
+  const Call& layer;
+  c10::SymInt length;
+
+  Tensor with(const Tensor& scale, at::ScalarType type) const {
+    return call::dequantize(layer.tensor("weight"), scale, layer["zero_point"].toOptional<Tensor>(),
+                            layer["bits"].toInt(), length, layer["group"].toInt(), type);
+  }
 
   // x times the weight with these scales, or its transpose. The factors may have 16 bits, but not
   // the sums.
   Tensor times(const Tensor& x, const Tensor& scale, bool transposed) const {
     const auto product = [&](const Tensor& scales) {
-      const Tensor weight = (steps * spread_groups(scales, group, length)).to(x.scalar_type());
-      return call::wide_mm(x, transposed ? weight.t() : weight);
+      const Tensor weight = with(scales, x.scalar_type());
+      return call::wide_mm(as_matrix(x), transposed ? weight.t() : weight);
     };
     if (x.scalar_type() != at::kHalf || scale.sym_numel() == 0) return product(scale);
     // Small weights would underflow in float16.
@@ -95,26 +129,32 @@ struct FloatWeight {
 };
 
 bool layer_saves(const Call& call, std::string_view name) {
-  return name == "weight" || name == "scale" ||
+  return name == "weight" || name == "scale" || name == "zero_point" ||
          (name == "x" && call.tensor("scale").requires_grad());
 }
 
 void layer_backward(Backward& b) {
-  const Tensor& grad = b.grads[0];
-  if (b.wants("bias")) add_reduced(b, "bias", to_float32(grad));
-  if (!b.wants("x") && !b.wants("scale")) return;
-  const FloatWeight weight(b, b.shape("x").sizes[1], grad.scalar_type());
-  if (b.wants("x")) b.add("x", weight.times(grad, b.tensor("scale"), false));
+  const Tensor grad = as_matrix(b.grads[0]), scale = b.tensor("scale");
+  const c10::SymIntArrayRef shape = b.shape("x").sizes;
+  const FloatWeight weight{b, shape.back()};
+  const at::ScalarType real = accumulation_type(grad.scalar_type());
+  if (b.wants("bias")) b.add("bias", grad.sum(0, false, real));
+  if (b.wants("x")) b.add("x", weight.times(grad, scale, false).reshape_symint(shape));
   if (b.wants("scale"))
     add_reduced(b, "scale",
-                by_group(to_float32(grad), to_float32(b.tensor("x")), weight.steps, weight.group));
+                by_group(grad.to(real), as_matrix(b.tensor("x")).to(real),
+                         weight.with(scale.new_ones({1, 1}), real), b["group"].toInt()));
 }
 
 void layer_forward(Forward& f) {
   const Tensor x = f.tensor("x");
-  const FloatWeight weight(f, x.sym_size(1), x.scalar_type());
-  if (f.tangent("x").defined()) f.add(weight.times(f.tangent("x"), f.tensor("scale"), true));
-  if (f.tangent("scale").defined()) f.add(weight.times(x, f.tangent("scale"), true));
+  const auto add = [&](const Tensor& rows, const Tensor& scale) {
+    f.add(FloatWeight{f, x.sym_size(-1)}
+              .times(rows, scale, true)
+              .reshape_symint(f.results[0].sym_sizes()));
+  };
+  if (f.tangent("x").defined()) add(f.tangent("x"), f.tensor("scale"));
+  if (f.tangent("scale").defined()) add(x, f.tangent("scale"));
   if (f.tangent("bias").defined()) f.add(f.tangent("bias"));
 }
 
@@ -129,7 +169,15 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   impl_autograd(library, "_inner_products", {nullptr, product_backward, product_forward});
   impl_autograd(library, "_quantized_linear", {layer_saves, layer_backward, layer_forward});
   impl_autograd(library, "_wide_mm", {nullptr, wide_mm_backward, linear_forward});
-  for (const char* name : {"hamming_topk", "pack_int4", "_round_values"})
+  impl_autograd(
+      library, "_dequantize",
+      {[](const Call&, std::string_view name) { return name == "values" || name == "zero_point"; },
+       dequantize_backward, linear_forward});
+  impl_autograd(library, "_derive_scales",
+                {[](const Call&, std::string_view name) { return name != "zero_point"; },
+                 scales_backward, scales_forward});
+  for (const char* name : {"hamming_topk", "pack_bits", "unpack_bits", "pack_int4", "unpack_int4",
+                           "saturate_cast", "_round_values"})
     impl_autograd(library, name, {});
 }
 

@@ -1,10 +1,10 @@
-// Casts and quantization. All but the rounding are made of torch's own operators, which give
-// derived scales their gradients.
+// Quantizing and its inverse: the conversions with a scale.
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/aminmax.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/full.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "common/checks.h"
@@ -14,26 +14,6 @@
 
 namespace torch_ops::quantized {
 namespace {
-
-Tensor saturate_cast(const Tensor& x, at::ScalarType dtype) {
-  check_type("dtype", dtype, {at::kChar, at::kByte, at::kShort, at::kUInt16, at::kInt, at::kLong});
-  const Range to(dtype);
-  if (!x.is_floating_point()) {
-    if (x.scalar_type() == at::kBool) return x.to(dtype);
-    check_dtype({"x", x}, kIntegerTypes);
-    const Tensor source = c10::isBarebonesUnsignedType(x.scalar_type()) ? saturated_long(x) : x;
-    const Range from(source.scalar_type());
-    return source.clamp(std::max(from.low, to.low), std::min(from.high, to.high)).to(dtype);
-  }
-  // The low end is a float, and so is the one past the high end.
-  const Tensor real = to_float32(x.detach()).nan_to_num(0);
-  if (dtype != at::kInt && dtype != at::kLong) return real.clamp(to.low, to.high).to(dtype);
-  const Tensor above = real.ge(-static_cast<double>(to.low));
-  return real.clamp_min(static_cast<double>(to.low))
-      .masked_fill(above, 0)
-      .to(dtype)
-      .masked_fill(above, to.high);
-}
 
 // A scale or zero point for each element of x, up to broadcasting.
 Tensor by_element(Arg given, const Tensor& x, std::optional<int64_t> group_size) {
@@ -51,6 +31,45 @@ Tensor by_element(Arg given, const Tensor& x, std::optional<int64_t> group_size)
                        x.sym_size(-1));
 }
 
+Matrices matrices_of(const Tensor& rows, const Tensor& to, int64_t length, int64_t group) {
+  return {dtype_of(rows),
+          dtype_of(to),
+          rows.const_data_ptr(),
+          rows.stride(0),
+          to.data_ptr(),
+          rows.size(0),
+          length,
+          group > 0 ? std::min(group, length) : length};
+}
+
+c10::SymInt count_groups(const c10::SymInt& group, const c10::SymInt& length) {
+  const c10::SymInt size = fitted_group(group, length);
+  return group > 0 ? (length + size - 1) / size : 1;
+}
+
+// A scale and a zero point as per_row makes them, for the kernels.
+class Factors {
+ public:
+  GroupValues scales, zero_points;
+
+  static void check(const Tensor& scale, const OptionalTensor& zero_point,
+                    const c10::SymInt& groups, Arg like) {
+    check_per_row("scale", scale, kFloatTypes, like.tensor.sym_size(0), groups, like);
+    check_per_row("zero_point", zero_point, kIntegerTypes, like.tensor.sym_size(0), groups, like);
+  }
+
+  Factors(const Tensor& scale, const OptionalTensor& zero_point, at::ScalarType type) {
+    const auto view = [&](const OptionalTensor& given) -> GroupValues {
+      if (!given || is_number(*given)) return {{}, given ? given->item<double>() : 0};
+      return {per_row_view(owned_.emplace_back(given->to(accumulation_type(type)))), 0};
+    };
+    scales = view(scale), zero_points = view(zero_point);
+  }
+
+ private:
+  Tensors owned_;
+};
+
 // See Rounding. x is [rows, length], the scale and the zero point are as per_row makes them, and
 // `group` is 0 if neither has groups.
 Tensor round_values_op(const Tensor& x, const Tensor& scale, const OptionalTensor& zero_point,
@@ -59,72 +78,87 @@ Tensor round_values_op(const Tensor& x, const Tensor& scale, const OptionalTenso
   check_shape({"x", x}, {"rows", "K"});
   check_type("dtype", dtype, kByteTypes);
   TORCH_CHECK(bits == 8 || bits == 4, "bits must be 8 or 4, got ", bits);
-  const c10::SymInt size = fitted_group(group, x.sym_size(1));
-  const c10::SymInt groups = group > 0 ? (x.sym_size(1) + size - 1) / size : 1;
-  check_per_row("scale", scale, kFloatTypes, x.sym_size(0), groups, {"x", x});
-  check_per_row("zero_point", zero_point, kIntegerTypes, x.sym_size(0), groups, {"x", x});
+  const c10::SymInt groups = count_groups(group, x.sym_size(1));
+  Factors::check(scale, zero_point, groups, {"x", x});
   Tensor values = new_output(x.sym_sizes(), x.options().dtype(dtype));
   if (values.is_meta() || values.numel() == 0) return values;
 
-  Launcher launcher(x.device());
-  const Tensor source = (is_wide(scale) ? x.to(at::kDouble) : x).contiguous();
-  std::vector<Tensor> owned;
-  const auto view = [&](const OptionalTensor& given) {
-    return !given || is_number(*given) ? PerRow{}
-                                       : per_row_view(owned.emplace_back(
-                                             given->to(accumulation_type(source.scalar_type()))));
-  };
-  const auto number = [](const OptionalTensor& given) {
-    return given && is_number(*given) ? given->item<double>() : 0;
-  };
+  const Tensor source = is_wide(scale) ? x.to(at::kDouble) : x;
+  const Factors factors(scale, zero_point, source.scalar_type());
   const auto check_scale = [&](double value) {
     const double rounded = source.scalar_type() == at::kDouble ? value : static_cast<float>(value);
     TORCH_CHECK(rounded != 0 && std::isfinite(rounded),
                 "scale must be finite and not 0 in the type of x, got ", value);
   };
-  if (check && is_number(scale)) check_scale(number(scale));
+  if (check && is_number(scale)) check_scale(factors.scales.number);
   const Tensor fault = check && !is_number(scale) ? new_faults(1, x.device()) : Tensor();
   const Range range(dtype == at::kChar, bits);
-  const Rounding params{dtype_of(source),
-                        source.const_data_ptr(),
-                        x.size(0),
-                        x.size(1),
-                        group > 0 ? size.expect_int() : x.size(1),
-                        view(scale),
-                        view(zero_point),
-                        number(scale),
-                        number(zero_point),
-                        static_cast<int>(range.low),
-                        static_cast<int>(range.high),
-                        dtype == at::kChar,
-                        static_cast<uint8_t*>(values.data_ptr()),
-                        fault.defined() ? fault.data_ptr<int64_t>() : nullptr};
-  launcher([&](const auto& context) { round_values(context, params); });
-  const int64_t first = fault.defined() && launcher.can_wait() ? fault.item<int64_t>() : kNoFault;
+  run_conversion(source, values, x.size(1), group.expect_int(),
+                 Rounding{factors.scales, factors.zero_points, static_cast<int>(range.low),
+                          static_cast<int>(range.high),
+                          fault.defined() ? fault.data_ptr<int64_t>() : nullptr});
+  const int64_t first =
+      fault.defined() && Launcher(x.device()).can_wait() ? fault.item<int64_t>() : kNoFault;
   if (first != kNoFault)
     check_scale(scale.expand({x.size(0), groups.expect_int()}).flatten()[first].item<double>());
   return values;
 }
 
-// For x of any shape, with a scale and a zero point as quantize takes them.
+// See ScaleDerivation. x is [rows, length], and `group` is 0 for whole rows.
+std::tuple<Tensor, Tensor> derive_scales_op(const Tensor& x, at::ScalarType dtype, int64_t bits,
+                                            c10::SymInt group) {
+  check_dtype({"x", x}, kFloatTypes);
+  check_shape({"x", x}, {"rows", "K"});
+  check_type("dtype", dtype, kByteTypes);
+  TORCH_CHECK(bits == 8 || bits == 4, "bits must be 8 or 4, got ", bits);
+  const Tensor zero_points = at::empty_symint({x.sym_size(0), count_groups(group, x.sym_size(1))},
+                                              x.options().dtype(dtype));
+  const Tensor scales = at::empty_symint(zero_points.sym_sizes(),
+                                         x.options().dtype(accumulation_type(x.scalar_type())));
+  if (x.is_meta() || scales.numel() == 0) return {scales, zero_points};
+
+  Tensor rows = x.size(1) == 0 ? x.new_zeros({x.size(0), 1}) : with_contiguous_rows(x);
+  // A group has one warp or one thread, so torch's reduction takes a few long rows.
+  if (scales.size(1) == 1 && x.size(1) > 1 << 15 && x.size(0) < (x.is_cpu() ? 2 : 2048)) {
+    const auto [low, high] = x.size(0) == 1 ? at::aminmax(rows) : at::aminmax(rows, 1);
+    rows = at::stack({low, high}, -1).view({-1, 2});
+  }
+  const ScaleDerivation params{matrices_of(rows, zero_points, rows.size(1), group.expect_int()),
+                               static_cast<int>(Range(dtype == at::kChar, bits).high),
+                               scales.data_ptr()};
+  Launcher(x.device())([&](const auto& context) { derive_scales(context, params); });
+  return {scales, zero_points};
+}
+
+// x of any shape, with a scale and a zero point as quantize takes them, as the operators do.
+struct InRows {
+  Tensor matrix, scale;
+  OptionalTensor zero_point;
+  c10::SymInt group = 0;
+
+  InRows(const Tensor& x, const Tensor& given_scale, const OptionalTensor& given_zero_point,
+         std::optional<int64_t> group_size)
+      : matrix(as_matrix(x.dim() == 0 ? x.unsqueeze(0) : x)) {
+    const c10::SymIntArrayRef rows = x.sym_sizes().slice(0, std::max<int64_t>(x.dim() - 1, 0));
+    const auto by_row = [&](const char* name, const OptionalTensor& given) {
+      OptionalTensor own = per_row(name, given, rows, true);
+      if (own && own->dim() == 2 && own->sym_size(1) != 1)
+        group = check_groups(name, own->sym_size(1), matrix.sym_size(1), group_size);
+      return own;
+    };
+    zero_point = by_row("zero_point", given_zero_point);
+    scale = by_row("scale", given_scale).value_or(Tensor());
+  }
+};
+
 Tensor rounded(const Tensor& x, const Tensor& scale, const OptionalTensor& zero_point,
                at::ScalarType dtype, int64_t bits, std::optional<int64_t> group_size, bool check) {
   static const auto op = find_op<decltype(round_values_op)>("torch_ops::_round_values");
-  const Tensor matrix = (x.dim() == 0 ? x.unsqueeze(0) : x).unsqueeze(0).flatten(0, -2);
-  const c10::SymIntArrayRef rows = x.sym_sizes().slice(0, std::max<int64_t>(x.dim() - 1, 0));
-  c10::SymInt group = 0;
-  const auto as_matrix = [&](const char* name, const OptionalTensor& given) {
-    OptionalTensor own = per_row(name, given, rows, true);
-    if (own && own->dim() == 2 && own->sym_size(1) != 1)
-      group = check_groups(name, own->sym_size(1), matrix.sym_size(1), group_size);
-    return own;
-  };
   // A float64 scale with no axes counts as a number does, also on the GPU.
-  const Tensor own_scale =
-      scale.dim() == 0 && !is_number(scale) ? scale.to(accumulation_type(x.scalar_type())) : scale;
-  const OptionalTensor zero_points = as_matrix("zero_point", zero_point);
-  const Tensor scales = as_matrix("scale", own_scale.detach()).value_or(Tensor());
-  return op.call(matrix.detach(), scales, zero_points, dtype, bits, group, check)
+  const bool is_cast = scale.dim() == 0 && !is_number(scale);
+  const InRows in(x, is_cast ? scale.to(accumulation_type(x.scalar_type())) : scale, zero_point,
+                  group_size);
+  return op.call(in.matrix, in.scale, in.zero_point, dtype, bits, in.group, check)
       .view_symint(x.sym_sizes());
 }
 
@@ -145,7 +179,6 @@ std::tuple<Tensor, Tensor, Tensor> quantize(const Tensor& x, const OptionalTenso
       given_scale || !group_size || per == "row",
       "per must be \"row\" beside a group_size, which gives each row its own scales, got \"", per,
       '"');
-  const Range range(dtype == at::kChar, bits);
 
   Tensor scale;
   Tensor zero_point;
@@ -157,28 +190,12 @@ std::tuple<Tensor, Tensor, Tensor> quantize(const Tensor& x, const OptionalTenso
                                   : at::zeros_like(scale, scale.options().dtype(dtype));
   } else {
     if (by_row) check_has_axis({"x", x});
-    const Tensor real = to_float32(x);
-    // A 0 is added to each set, so that 0 is in its range and an empty one has a range.
-    const Tensor sets = at::constant_pad_nd(
-        group_size ? split_groups(real, fitted_group(*group_size, real.sym_size(-1)))
-        : by_row   ? real
-                   : real.flatten(),
-        {0, 1});
-    const double least = real.scalar_type() == at::kDouble ? std::numeric_limits<double>::min()
-                                                           : std::numeric_limits<float>::min();
-    // By a tensor, since the GPU would multiply by a number's reciprocal, and in float64, since a
-    // compiler may do so anyway.
-    const Tensor high = at::full({}, range.high, real.options().dtype(at::kDouble));
-    const auto step = [&](const Tensor& span) { return span.to(at::kDouble) / high; };
-    if (dtype == at::kChar) {
-      scale = step(sets.abs().amax(-1)).to(real.scalar_type()).clamp_min(least);
-      zero_point = at::zeros_like(scale, scale.options().dtype(dtype));
-    } else {
-      const Tensor low = sets.amin(-1);
-      scale = (step(sets.amax(-1)) - step(low)).to(real.scalar_type()).clamp_min(least);
-      zero_point = rounded(-low.unsqueeze(-1), scale, std::nullopt, dtype, 8, std::nullopt, false)
-                       .squeeze(-1);
-    }
+    static const auto derive = find_op<decltype(derive_scales_op)>("torch_ops::_derive_scales");
+    std::tie(scale, zero_point) =
+        derive.call(as_matrix(by_row ? x : x.flatten()), dtype, bits, group_size.value_or(0));
+    c10::SymDimVector shape(x.sym_sizes().slice(0, by_row ? x.dim() - 1 : 0));
+    if (group_size) shape.push_back(scale.sym_size(1));
+    scale = scale.view_symint(shape), zero_point = zero_point.view_symint(shape);
   }
   const bool has_zero_point = given_zero_point || (!given_scale && dtype == at::kByte);
   return {rounded(x, scale, has_zero_point ? OptionalTensor(zero_point) : std::nullopt, dtype, bits,
@@ -193,9 +210,15 @@ Tensor dequantize(const Tensor& values, const Tensor& scale, const OptionalTenso
   const at::ScalarType type = dtype.value_or(is_number(scale) ? at::kFloat : scale.scalar_type());
   check_type("dtype", type, kFloatTypes);
   const at::ScalarType real = accumulation_type(type);
+  if (zero_point) check_dtype({"zero_point", *zero_point}, kIntegerTypes);
+  if (values.element_size() == 1 && (real == at::kDouble || !is_wide(scale))) {
+    const InRows in(values, scale, zero_point, group_size);
+    return call::dequantize(in.matrix, in.scale, in.zero_point, 8, in.matrix.sym_size(1), in.group,
+                            type)
+        .view_symint(values.sym_sizes());
+  }
   Tensor steps = values;
   if (zero_point) {
-    check_dtype({"zero_point", *zero_point}, kIntegerTypes);
     // Wide integers would lose their difference in floats.
     const at::ScalarType exact = values.element_size() > 2 ? at::kLong : real;
     steps =
@@ -205,6 +228,38 @@ Tensor dequantize(const Tensor& values, const Tensor& scale, const OptionalTenso
 }
 
 }  // namespace
+
+void run_conversion(const Tensor& from, const Tensor& to, int64_t length, int64_t group,
+                    const Conversion& conversion) {
+  if (to.numel() == 0) return;
+  const Tensor rows = with_contiguous_rows(as_matrix(from));
+  Launcher(to.device())([&](const auto& context) {
+    convert(context, matrices_of(rows, to, length, group), conversion);
+  });
+}
+
+Tensor dequantize_op(const Tensor& values, const Tensor& scale, const OptionalTensor& zero_point,
+                     int64_t bits, c10::SymInt length, c10::SymInt group, at::ScalarType dtype) {
+  const Arg like{"values", values};
+  TORCH_CHECK(bits == 8 || (bits == 4 && group % 2 == 0),
+              "bits must be 8, or 4 with even groups, got ", bits);
+  TORCH_CHECK(length >= 0, "length must be at least 0, got ", length);
+  check_packed(like, bits, length, like);
+  check_type("dtype", dtype, kFloatTypes);
+  Factors::check(scale, zero_point, count_groups(group, length), like);
+  Tensor out = new_output({values.sym_size(0), length}, values.options().dtype(dtype));
+  if (out.is_meta()) return out;
+  const Factors factors(scale, zero_point, dtype);
+  run_conversion(values, out, length.expect_int(), group.expect_int(),
+                 Dequantizing{factors.scales, factors.zero_points, static_cast<int>(bits)});
+  return out;
+}
+
+Tensor call::dequantize(const Tensor& values, const Tensor& scale, const OptionalTensor& zero_point,
+                        int64_t bits, c10::SymInt length, c10::SymInt group, at::ScalarType dtype) {
+  static const auto op = find_op<decltype(dequantize_op)>("torch_ops::_dequantize");
+  return op.call(values, scale, zero_point, bits, std::move(length), std::move(group), dtype);
+}
 
 c10::SymInt fitted_group(const c10::SymInt& group, const c10::SymInt& length) {
   const auto size = group.maybe_as_int(), most = length.maybe_as_int();
@@ -251,7 +306,6 @@ c10::SymInt check_groups(const char* name, const c10::SymInt& groups, const c10:
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
-  define_composite(library, "saturate_cast(Tensor x, ScalarType dtype) -> Tensor", &saturate_cast);
   define_composite(
       library,
       "quantize(Tensor x, Tensor? scale, Tensor? zero_point, ScalarType dtype, int bits, str per, "
@@ -265,6 +319,14 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
          "_round_values(Tensor x, Tensor scale, Tensor? zero_point, ScalarType dtype, int bits, "
          "SymInt group, bool check) -> Tensor",
          &round_values_op);
+  define(library,
+         "_derive_scales(Tensor x, ScalarType dtype, int bits, SymInt group) -> (Tensor scale, "
+         "Tensor zero_point)",
+         &derive_scales_op);
+  define(library,
+         "_dequantize(Tensor values, Tensor scale, Tensor? zero_point, int bits, SymInt length, "
+         "SymInt group, ScalarType dtype) -> Tensor",
+         &dequantize_op);
 }
 
 }  // namespace torch_ops::quantized

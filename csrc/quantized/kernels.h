@@ -1,6 +1,8 @@
 // Inner products of 8-, 4- and 1-bit rows, the nearest binary codes, and quantizing activations.
 #pragma once
 
+#include <variant>
+
 #include "common/context.h"
 #include "common/lists.h"
 #include "quantized/plan.h"
@@ -98,24 +100,92 @@ struct RowQuantization {
   void* scales;  // [rows], of the type that x is computed in
 };
 
-// values = round(x / scale) + zero point, clamped. NaN counts as 0.
-struct Rounding {
-  DType dtype;
+// out = x ((weight - zero points) scales)^T + bias, with x and out in floats. All is contiguous.
+struct WeightProduct {
+  DType dtype;    // not float64
   const void* x;  // [rows, length]
   int64_t rows, length;
-  int64_t group;  // at least 1
-  // Of the type that x is computed in. Where one is absent, its number counts.
-  PerRow scales, zero_points;
-  double scale, zero_point;
+  PackedRows weight;  // signed; its zero points are not used
+  int group_shift;    // value k of a row is in group k >> this, which is 5 to 8, or 31
+  int64_t groups;
+  const float* scales;        // [weight.rows, groups]
+  const int8_t* zero_points;  // likewise, or null
+  DType bias_type;
+  const void* bias;  // [weight.rows], or null
+  void* out;         // [rows, weight.rows]
+
+  TORCH_OPS_HD float bias_at(int64_t n) const {
+    if (bias == nullptr) return 0;
+    if (bias_type == DType::Half) return widen(static_cast<const Half*>(bias)[n]);
+    if (bias_type == DType::BFloat16) return widen(static_cast<const BFloat16*>(bias)[n]);
+    return static_cast<const float*>(bias)[n];
+  }
+};
+
+// A conversion of each row of a matrix into one of another, which is contiguous. Lengths count
+// values, of which an element may hold several.
+struct Matrices {
+  DType from_type, to_type;
+  const void* from;
+  int64_t stride;  // in elements
+  void* to;
+  int64_t rows, length;
+  int64_t group;  // at least 1, and whole elements unless it is the length
+};
+
+// A scale or zero point in the type that the floats are computed in, or else a number.
+struct GroupValues {
+  PerRow values;
+  double number;
+
+  template <class A>
+  TORCH_OPS_HD A at(int64_t row, int64_t group) const {
+    return values.at<A>(row, group, static_cast<A>(number));
+  }
+};
+
+// to = round(from / scale) + zero point, clamped. NaN counts as 0.
+struct Rounding {
+  GroupValues scales, zero_points;
   int low, high;
-  bool is_signed;
-  uint8_t* values;
   // Null, or the first group whose scale is 0 or not finite. Its values are their type's minimum.
   int64_t* fault;
 };
 
-void round_values(const CpuContext&, const Rounding&);
-void round_values(const CudaContext&, const Rounding&);
+// to = (from - zero point) scale
+struct Dequantizing {
+  GroupValues scales, zero_points;
+  int bits;
+};
+
+// Clamps, and truncates toward zero. NaN becomes 0.
+struct Saturating {};
+
+// To or from bits, which tell whether a value is positive, or nibbles.
+struct Packing {
+  int bits;
+  bool unpacks;
+  bool is_little;  // whether the first bit is a byte's lowest
+  // Null, or set to 0 if a value does not fit in a nibble. Its byte is its type's minimum.
+  int64_t* fault;
+};
+
+using Conversion = std::variant<Rounding, Dequantizing, Saturating, Packing>;
+
+// For each group of `x`, the least scale that clamps nothing, and the zero point. They are in the
+// type that x is computed in, and in x.to_type, [rows, groups].
+struct ScaleDerivation {
+  Matrices x;  // `to` takes the zero points
+  int high;
+  void* scales;
+};
+
+void convert(const CpuContext&, const Matrices&, const Conversion&);
+void convert(const CudaContext&, const Matrices&, const Conversion&);
+void derive_scales(const CpuContext&, const ScaleDerivation&);
+void derive_scales(const CudaContext&, const ScaleDerivation&);
+void weight_product(const CpuContext&, const WeightProduct&, const LayerPlan&);
+void weight_product(const CudaContext&, const WeightProduct&, const LayerPlan&);
 void inner_products(const CpuContext&, const InnerProducts&, const Plan&);
 void inner_products(const CudaContext&, const InnerProducts&, const Plan&);
 void nearest_codes(const CpuContext&, const NearestCodes&);

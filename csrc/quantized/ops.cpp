@@ -1,10 +1,13 @@
-// The products of matrices, the linear layer made of them, and the nearest codes.
+// The products of matrices, and the nearest codes.
 #include "quantized/ops.h"
 
+#include <ATen/Context.h>
+#include <ATen/ops/_int_mm.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 
 #include "common/checks.h"
+#include "common/cpu/parallel.h"
 #include "common/registration.h"
 #include "quantized/output.h"
 
@@ -13,13 +16,6 @@ namespace {
 
 // Codes' distances, and twice those, fit in int32 with room to spare.
 constexpr int64_t kLongestCode = 1 << 25;
-
-void check_packed(Arg x, int64_t bits, const c10::SymInt& length, Arg like) {
-  TORCH_CHECK(bits == 1 || bits == 4 || bits == 8, "bits must be 8, 4 or 1, got ", bits);
-  check_dtype(x, kByteTypes);
-  check_device(x, like);
-  check_shape(x, {"rows", (length * bits + 7) / 8});
-}
 
 void check_product(const QuantizedProduct& p) {
   check_packed({"a", p.a}, p.a_bits, p.length, {"a", p.a});
@@ -74,6 +70,29 @@ OptionalTensor narrowed(const char* name, const OptionalTensor& zero_point, at::
   return narrow;
 }
 
+// On the CPU, _int_mm is a plain loop without oneDNN or VNNI, and saturates if oneDNN is told to
+// use older instructions.
+bool cpu_library_is_exact() {
+  if (vector_bytes() < 64 || !at::hasMKLDNN() || !at::globalContext().userEnabledMkldnn())
+    return false;
+  static const bool is_exact = [] {
+    const Tensor high = at::full({64, 64}, 127, at::kChar);
+    return at::_int_mm(high, high.t()).eq(64 * 127 * 127).all().item<bool>();
+  }();
+  return is_exact;
+}
+
+bool fits_the_library(const QuantizedProduct& p) {
+  const auto is_plain = [](const Tensor& x) {
+    return x.scalar_type() == at::kChar && x.is_contiguous() && x.stride(0) == x.size(1) &&
+           x.stride(1) == 1 && x.numel() < 1 << 30 &&
+           is_aligned<Pack<char, 16>>(x.const_data_ptr());
+  };
+  return p.b_bits == 8 && !p.c && !p.a_zero_point && !p.b_zero_point && p.length > 1 &&
+         p.length <= kLongestSum && p.a.size(0) * p.b.size(0) < 1 << 30 && is_plain(p.a) &&
+         is_plain(p.b) && (p.a.is_cuda() || cpu_library_is_exact());
+}
+
 void run_product(const QuantizedProduct& p, const Tensor& out) {
   const bool wide = p.out_dtype == at::kDouble || is_wide(p.a_scale) || is_wide(p.b_scale) ||
                     is_wide(p.bias) || is_extreme_number(p.a_scale) || is_extreme_number(p.b_scale);
@@ -114,11 +133,22 @@ void run_product(const QuantizedProduct& p, const Tensor& out) {
   OptionalTensor c = p.c;
   const auto run = [&] {
     Launcher launcher(out.device());
+    const bool is_raw = p.out_dtype == at::kInt && !products.out.is_scaled();
     const Plan plan = planned([&](const Overrides& overrides) {
       return plan_product({a.size(0), b.size(0), products.length, p.b_bits == 4, products.group > 0,
-                           p.a_zero_point || p.b_zero_point, wide},
+                           p.a_zero_point || p.b_zero_point, wide, fits_the_library(p), is_raw},
                           launcher.chip(), overrides);
     });
+    Tensor sums = out;
+    if (plan.choice.kernel == Kernel::Library) {
+      if (!is_raw) sums = at::empty(out.sizes(), out.options().dtype(at::kInt));
+      at::_int_mm_out(sums, a, b.t());
+      if (is_raw) return;
+      // What is left is a product of no columns, to which those are added.
+      products.length = 0;
+      products.out.c = indices_of(sums), products.out.c_row_stride = out.size(1),
+      products.out.c_column_stride = 1;
+    }
     launcher([&](const auto& context) { inner_products(context, products, plan); });
   };
   for (Tensor sums; products.group == 0 && left > longest; left -= longest, c = sums) {
@@ -141,43 +171,6 @@ void run_product(const QuantizedProduct& p, const Tensor& out) {
                      [&]<class T>(T) { out.masked_fill_(is_bad, widen(poison<T>())); });
 }
 
-Tensors inner_products_op(const QuantizedProduct& p) {
-  check_product(p);
-  Tensor out = new_output({p.a.sym_size(0), p.b.sym_size(0)}, p.a.options().dtype(p.out_dtype));
-  if (!out.is_meta() && out.numel() > 0) run_product(p, out);
-  return {out};
-}
-
-Tensor quantized_linear_op(const Tensor& x, const Tensor& weight, const Tensor& scale,
-                           const OptionalTensor& bias, int64_t bits, int64_t group) {
-  check_dtype({"x", x}, kFloatTypes);
-  check_shape({"x", x}, {"M", "K"});
-  check_device({"weight", weight}, {"x", x});
-  const Tensor values = at::empty_symint(x.sym_sizes(), x.options().dtype(at::kChar));
-  const Tensor scales =
-      at::empty_symint({x.sym_size(0), 1}, x.options().dtype(accumulation_type(x.scalar_type())));
-  if (!x.is_meta()) {
-    const Tensor rows = x.contiguous();
-    const RowQuantization params{dtype_of(x), rows.const_data_ptr(),     x.size(0),
-                                 x.size(1),   values.data_ptr<int8_t>(), scales.data_ptr()};
-    Launcher(x.device())([&](const auto& context) { quantize_rows(context, params); });
-  }
-  return inner_products_op({values,
-                            weight,
-                            {},
-                            scales,
-                            scale,
-                            bias ? OptionalTensor(bias->unsqueeze(-1)) : bias,
-                            {},
-                            {},
-                            8,
-                            bits,
-                            x.sym_size(1),
-                            group,
-                            false,
-                            x.scalar_type()})[0];
-}
-
 Tensor wide_mm_op(const Tensor& a, const Tensor& b) {
   check_dtype({"a", a}, kFloatTypes);
   check_shape({"a", a}, {"M", "K"});
@@ -188,12 +181,6 @@ Tensor wide_mm_op(const Tensor& a, const Tensor& b) {
   if (!a.is_meta()) return long_mm(a, b);
   return at::empty_symint({a.sym_size(0), b.sym_size(1)},
                           a.options().dtype(accumulation_type(a.scalar_type())));
-}
-
-Tensor quantized_linear_autocast(const Tensor& x, const Tensor& weight, const Tensor& scale,
-                                 const OptionalTensor& bias, int64_t bits, int64_t group) {
-  const NoAutocast no_autocast;
-  return call::quantized_linear(to_autocast_type(x), weight, scale, bias, bits, group);
 }
 
 std::tuple<Tensor, Tensor> hamming_topk_op(const Tensor& queries, const Tensor& database,
@@ -226,6 +213,20 @@ std::tuple<Tensor, Tensor> hamming_topk_op(const Tensor& queries, const Tensor& 
 }
 
 }  // namespace
+
+void check_packed(Arg x, int64_t bits, const c10::SymInt& length, Arg like) {
+  TORCH_CHECK(bits == 1 || bits == 4 || bits == 8, "bits must be 8, 4 or 1, got ", bits);
+  check_dtype(x, kByteTypes);
+  check_device(x, like);
+  check_shape(x, {"rows", (length * bits + 7) / 8});
+}
+
+Tensors inner_products_op(const QuantizedProduct& p) {
+  check_product(p);
+  Tensor out = new_output({p.a.sym_size(0), p.b.sym_size(0)}, p.a.options().dtype(p.out_dtype));
+  if (!out.is_meta() && out.numel() > 0) run_product(p, out);
+  return {out};
+}
 
 void check_per_row(const char* name, const OptionalTensor& x, c10::ArrayRef<at::ScalarType> types,
                    const c10::SymInt& rows, const c10::SymInt& groups, Arg like) {
@@ -272,12 +273,6 @@ Tensor call::wide_mm(const Tensor& a, const Tensor& b) {
   return op.call(a, b);
 }
 
-Tensor call::quantized_linear(const Tensor& x, const Tensor& weight, const Tensor& scale,
-                              const OptionalTensor& bias, int64_t bits, int64_t group) {
-  static const auto op = find_op<decltype(quantized_linear)>("torch_ops::_quantized_linear");
-  return op.call(x, weight, scale, bias, bits, group);
-}
-
 TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   define(library,
          "_inner_products(Tensor a, Tensor b, Tensor? c, Tensor? a_scale, Tensor? b_scale, Tensor? "
@@ -285,11 +280,6 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
          "SymInt group, bool dot, ScalarType out_dtype) -> Tensor",
          Boxed<QuantizedProduct, inner_products_op>{});
   define(library, "_wide_mm(Tensor a, Tensor b) -> Tensor", &wide_mm_op);
-  define(library,
-         "_quantized_linear(Tensor x, Tensor weight, Tensor scale, Tensor? bias, int bits, int "
-         "group) -> Tensor",
-         &quantized_linear_op);
-  impl_autocast(library, "_quantized_linear", &quantized_linear_autocast);
   define(
       library,
       "hamming_topk(Tensor queries, Tensor database, int k) -> (Tensor distances, Tensor indices)",

@@ -74,8 +74,25 @@ inline PerRow per_row_view(const Tensor& matrix) {
 void check_per_row(const char* name, const OptionalTensor& x, c10::ArrayRef<at::ScalarType> types,
                    const c10::SymInt& rows, const c10::SymInt& groups, Arg like);
 
+// A matrix of `length` values in each row.
+void check_packed(Arg x, int64_t bits, const c10::SymInt& length, Arg like);
+
+// Converts the rows along the last axis, of `length` values each, into a contiguous tensor. `group`
+// is 0 for none.
+void run_conversion(const Tensor& from, const Tensor& to, int64_t length, int64_t group,
+                    const Conversion&);
+
+// [..., K] as [rows, K].
+inline Tensor as_matrix(const Tensor& x) {
+  return x.dim() == 2 ? x : x.unsqueeze(0).flatten(0, -2);
+}
+
+// The operators themselves, below the dispatcher.
+Tensors inner_products_op(const QuantizedProduct&);
+Tensor dequantize_op(const Tensor& values, const Tensor& scale, const OptionalTensor& zero_point,
+                     int64_t bits, c10::SymInt length, c10::SymInt group, at::ScalarType dtype);
+
 // These are made of dispatcher calls. See conversions.cpp.
-Tensor unpack_int4(const Tensor& packed, std::optional<c10::SymInt> length);
 // A group longer than the row is the row. That keeps padding small, and sums of sizes in range.
 c10::SymInt fitted_group(const c10::SymInt& group, const c10::SymInt& length);
 // [..., K] to [..., groups, group], with zeros at the end.
@@ -94,9 +111,12 @@ Tensor inner_products(const QuantizedProduct& p);
 // See wide_mm in host.h.
 Tensor wide_mm(const Tensor& a, const Tensor& b);
 
-// x [M, K] is quantized by row and multiplied with the weight, whose scale is [N, groups].
-Tensor quantized_linear(const Tensor& x, const Tensor& weight, const Tensor& scale,
-                        const OptionalTensor& bias, int64_t bits, int64_t group);
+Tensor unpack_int4(const Tensor& packed, std::optional<c10::SymInt> length);
+
+// Rows of packed values, [rows, length] in all, with a scale and a zero point as per_row makes
+// them. `group` is 0 if neither has groups.
+Tensor dequantize(const Tensor& values, const Tensor& scale, const OptionalTensor& zero_point,
+                  int64_t bits, c10::SymInt length, c10::SymInt group, at::ScalarType dtype);
 
 }  // namespace call
 }  // namespace torch_ops::quantized

@@ -64,6 +64,25 @@ def quantized_entry(call, bits, groups):
     )
 
 
+def layer_sample(size):
+    return {
+        "x": randn(size, 96),
+        "weight": random_bytes(size + 2, 48),
+        "scale": randn(size + 2, 3) / 8,
+        "bias": randn(size + 2),
+        "zero_point": random_bytes(size + 2, 3) >> 4,
+    }
+
+
+def quantized_layer(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor, zero_point: Tensor):
+    return torch.ops.torch_ops._quantized_linear(x, weight, scale, bias, 4, 32, zero_point, False)
+
+
+def float_layer(x, weight, scale, bias, zero_point):
+    steps = references.unpacked(weight, 4).unflatten(1, (3, 32)) - zero_point[..., None]
+    return x @ (steps * scale[..., None]).flatten(1).T + bias
+
+
 def codes_sample(size):
     return {
         "a": random_bytes(size, 5, dtype=torch.uint8),
@@ -82,6 +101,20 @@ def hamming_topk(queries: Tensor, database: Tensor):
 OPERATORS = [
     quantized_entry(scaled_int8, bits=8, groups=1),
     quantized_entry(grouped_int4, bits=4, groups=3),
+    Operator(
+        name="quantized_layer",
+        sample=layer_sample,
+        call=quantized_layer,
+        reference=float_layer,
+        raw=lambda *inputs: (ops._quantized_linear.default, (*inputs[:4], 4, 32, inputs[4], False)),
+        payload=("x",),
+        autocasts=True,
+        bad={
+            "weight must have dtype int8, got uint8": lambda x: {"weight": x["weight"].byte()},
+            r"scale must have shape \[15, 3\]": lambda x: {"scale": x["scale"][:, 1:]},
+            r"bias must have shape \[15\]": lambda x: {"bias": x["bias"][1:]},
+        },
+    ),
     Operator(
         name="differing_bits",
         sample=codes_sample,

@@ -56,9 +56,13 @@ def on_nested(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
     return torch.nested.as_nested_tensor(list(out), layout=x.layout)
 
 
-def as_rows(x: Tensor, features: int) -> Tensor:
+def check_features(x: Tensor, features: int) -> None:
     if x.dim() == 0 or x.size(-1) != features:
         raise RuntimeError(f"x must have shape [..., {features}], got {list(x.shape)}")
+
+
+def as_rows(x: Tensor, features: int) -> Tensor:
+    check_features(x, features)
     return x.unsqueeze(0).flatten(0, -2)
 
 

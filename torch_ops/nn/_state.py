@@ -13,6 +13,7 @@ _FOREIGN = (
     "offset",
     "qweight",
     "scale",
+    "zero_point",
     "parametrizations",
     "_packed",
 )

@@ -1,4 +1,4 @@
-"""Convolution layers whose filter is a sum over a fixed basis. docs/basis_conv.md has the formulas."""
+"""Convolution layers whose filter is a sum over a fixed basis: see docs/basis_conv.md."""
 
 import math
 from collections.abc import Sequence
@@ -202,7 +202,8 @@ class KPConv(_BasisConvBase):
         allowed = (1, 2, 3) if dimensions is None else (dimensions,)
         if points.dim() != 2 or not len(points) or points.size(1) not in allowed:
             raise ValueError(
-                f"kernel_points must have shape [K, D], with D in {allowed}, got {list(points.shape)}"
+                f"kernel_points must have shape [K, D], with D in {allowed}, "
+                f"got {list(points.shape)}"
             )
         if not points.isfinite().all():
             raise ValueError("kernel_points must be finite, got NaN or infinity")

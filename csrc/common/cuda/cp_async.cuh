@@ -41,6 +41,14 @@ __device__ void wait_for_earlier_copies() {
 #endif
 }
 
+// The wait alone.
+template <int kPending>
+__device__ void wait_for_all_copies_but() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
 // Waits for this thread's copies. A barrier then shows them to the others.
 __device__ inline void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800

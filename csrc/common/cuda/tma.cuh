@@ -14,8 +14,15 @@ namespace torch_ops {
 constexpr int kTileBytes = 128;
 
 // For tma_load_tile: a matrix of `rows` rows of `bytes` bytes, cut into tiles of `tile_rows` rows.
-CUtensorMap tensor_map(const void* data, int64_t rows, int64_t bytes, int64_t stride,
-                       int tile_rows);
+// Those may also be 32 or 64 bytes wide.
+CUtensorMap tensor_map(const void* data, int64_t rows, int64_t bytes, int64_t stride, int tile_rows,
+                       int tile_bytes = kTileBytes);
+
+// Where a byte of such a tile lies.
+template <int kBytes>
+__device__ unsigned in_tile(unsigned row, unsigned byte) {
+  return row * kBytes + (byte ^ row / (kTileBytes / kBytes) % (kBytes / 16) * 16);
+}
 
 #if __CUDA_ARCH__ >= 900
 

@@ -47,7 +47,8 @@ __device__ void wgmma_wait_all(T (&sums)[kCount]) {
   }
 }
 
-#define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define FIRST_8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define FIRST_16 FIRST_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define FIRST_32 \
   FIRST_16       \
   ","            \
@@ -77,30 +78,30 @@ __device__ void wgmma_wait_all(T (&sums)[kCount]) {
   "{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0; wgmma.mma_async.sync.aligned." instruction \
   "; }"
 
-// TF32 or 16-bit floats, 8 words deep, with the rows from registers as mma.sync takes them.
-template <class T>
-__device__ void wgmma(float (&sums)[32], const Fragment& a, uint64_t b, bool adds) {
-#define FLOAT_WGMMA(types, layout)                                                 \
-  asm volatile(WGMMA_ADDING("%37", "m64n64" types " {" FIRST_32                    \
-                                   "}, {%32,%33,%34,%35}, %36, adds, 1, 1" layout) \
-               : SUMS_32("+f", 0)                                                  \
+#define FLOAT_WGMMA(shape, list, adds_at, operands, layout, ...)                           \
+  asm volatile(WGMMA_ADDING(adds_at, shape " {" list "}, " operands ", adds, 1, 1" layout) \
+               : __VA_ARGS__                                                               \
                : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b), "r"(int{adds}))
-  if constexpr (std::is_same_v<T, float>) FLOAT_WGMMA("k8.f32.tf32.tf32", "");
-  if constexpr (std::is_same_v<T, BFloat16>) FLOAT_WGMMA("k16.f32.bf16.bf16", ", 0");
-  if constexpr (std::is_same_v<T, Half>) FLOAT_WGMMA("k16.f32.f16.f16", ", 0");
-#undef FLOAT_WGMMA
-}
+#define WIDTH_WGMMA(columns, list, adds_at, operands, ...)                                         \
+  if constexpr (2 * kCount == columns && std::is_same_v<T, float>)                                 \
+    FLOAT_WGMMA("m64n" #columns "k8.f32.tf32.tf32", list, adds_at, operands, "", __VA_ARGS__);     \
+  if constexpr (2 * kCount == columns && std::is_same_v<T, BFloat16>)                              \
+    FLOAT_WGMMA("m64n" #columns "k16.f32.bf16.bf16", list, adds_at, operands, ", 0", __VA_ARGS__); \
+  if constexpr (2 * kCount == columns && std::is_same_v<T, Half>)                                  \
+  FLOAT_WGMMA("m64n" #columns "k16.f32.f16.f16", list, adds_at, operands, ", 0", __VA_ARGS__)
 
-// The same in float16, with 48 columns.
-template <class T>
-__device__ void wgmma(float (&sums)[24], const Fragment& a, uint64_t b, bool adds) {
-  static_assert(std::is_same_v<T, Half>);
-  asm volatile(
-      WGMMA_ADDING("%29",
-                   "m64n48k16.f32.f16.f16 {" FIRST_16
-                   ",%16,%17,%18,%19,%20,%21,%22,%23}, {%24,%25,%26,%27}, %28, adds, 1, 1, 0")
-      : SUMS_16("+f", 0), SUMS_4("+f", 16), SUMS_4("+f", 20)
-      : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b), "r"(int{adds}));
+// TF32 or 16-bit floats, 8 words deep, with the rows from registers as mma.sync takes them.
+template <class T, int kCount>
+__device__ void wgmma(float (&sums)[kCount], const Fragment& a, uint64_t b, bool adds) {
+  static_assert(kCount == 24 || (kCount >= 8 && 128 % kCount == 0));
+  WIDTH_WGMMA(16, FIRST_8, "%13", "{%8,%9,%10,%11}, %12", SUMS_4("+f", 0), SUMS_4("+f", 4));
+  WIDTH_WGMMA(32, FIRST_16, "%21", "{%16,%17,%18,%19}, %20", SUMS_16("+f", 0));
+  WIDTH_WGMMA(48, FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23", "%29", "{%24,%25,%26,%27}, %28",
+              SUMS_16("+f", 0), SUMS_4("+f", 16), SUMS_4("+f", 20));
+  WIDTH_WGMMA(64, FIRST_32, "%37", "{%32,%33,%34,%35}, %36", SUMS_32("+f", 0));
+  WIDTH_WGMMA(128, FIRST_64, "%69", "{%64,%65,%66,%67}, %68", SUMS_64("+f", 0));
+  WIDTH_WGMMA(256, FIRST_128, "%133", "{%128,%129,%130,%131}, %132", SUMS_64("+f", 0),
+              SUMS_64("+f", 64));
 }
 
 #define INTEGER_WGMMA(kind, types)                                                          \
@@ -126,6 +127,8 @@ __device__ void wgmma(int32_t (&sums)[kCount], uint64_t a, uint64_t b, bool adds
 }
 
 #undef INTEGER_WGMMA
+#undef WIDTH_WGMMA
+#undef FLOAT_WGMMA
 #undef WGMMA_ADDING
 #undef SUMS_64
 #undef SUMS_32
@@ -135,6 +138,7 @@ __device__ void wgmma(int32_t (&sums)[kCount], uint64_t a, uint64_t b, bool adds
 #undef FIRST_64
 #undef FIRST_32
 #undef FIRST_16
+#undef FIRST_8
 
 #endif
 

@@ -37,14 +37,6 @@ struct Tile {
     }
   }
 
-  static Lanes multiply_add(Lanes a, Lanes b, Lanes c) {
-    if constexpr (kBytes == 16) return a * b + c;
-    Lanes out;
-#pragma omp simd
-    for (int l = 0; l < kLanes; ++l) out[l] = std::fma(a[l], b[l], c[l]);
-    return out;
-  }
-
   void store(A (&to)[kRows][kWidth]) const {
 #pragma GCC unroll 16
     for (int n = 0; n < 2 * kRows; ++n)

@@ -1,6 +1,5 @@
 #include "common/cpu/parallel.h"
 #include "quantized/output.h"
-#include "quantized/rounding.h"
 
 namespace torch_ops::quantized {
 
@@ -19,17 +18,6 @@ void quantize_rows(const CpuContext& /*context*/, const RowQuantization& p) {
         for (int64_t k = 0; k < length; ++k) values[k] = saturated<int8_t>(widen(x[k]) / scale);
       }
     });
-  });
-}
-
-void round_values(const CpuContext& /*context*/, const Rounding& p) {
-  dispatch_floats(p.dtype, [&]<class T>(T) {
-    const RoundRun<T> round{p, 1 << 12};
-    parallel_for(round.count(), ceil_div(1 << 15, lesser(p.group, round.run)),
-                 [&](int64_t begin, int64_t end) {
-                   const RoundRun<T> own = round;  // no store can alias a local copy
-                   for (int64_t n = begin; n < end; ++n) own(n);
-                 });
   });
 }
 

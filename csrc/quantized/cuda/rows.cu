@@ -1,7 +1,6 @@
 // A block takes a row. Its second read comes from the cache.
 #include "common/cuda/launch.cuh"
 #include "quantized/output.h"
-#include "quantized/rounding.h"
 
 namespace torch_ops::quantized {
 namespace {
@@ -40,13 +39,6 @@ void quantize_rows(const CudaContext& context, const RowQuantization& p) {
     const auto warps = static_cast<int>(lesser<int64_t>(8, 1 + p.length / (2 * kPack * kWarp)));
     launch(context, packed ? quantize_rows_kernel<T, kPack> : quantize_rows_kernel<T, 1>,
            {p.rows, warps * kWarp}, p);
-  });
-}
-
-void round_values(const CudaContext& context, const Rounding& p) {
-  dispatch_floats(p.dtype, [&]<class T>(T) {
-    const RoundRun<T> round{p, 8};
-    for_each(context, round.count(), round);
   });
 }
 

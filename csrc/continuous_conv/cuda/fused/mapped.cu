@@ -86,16 +86,39 @@ struct Mapper {
     }
   }
 
+  // The largest magnitude in the basis of each lane's edge, where NaN is above all. A half warp
+  // reads one edge's at a time, since lanes that read their own would each take a line of L1.
+  __device__ float largest_in_basis(uint32_t weight_at) const {
+    uint32_t bits[kLanes] = {};
+    for (int first = 0; first < g.size[0]; first += kLanes) {
+      const float* own = p.out.basis + min(first + member(), g.size[0] - 1);
+#pragma unroll
+      for (int e = 0; e < kLanes; ++e) {
+        const int64_t at = __shfl_sync(kAllLanes, weight_at, e, kLanes);
+        bits[e] = max(bits[e], __float_as_uint(fabsf(__ldg(own + at * g.size[0]))));
+      }
+    }
+    // At each step a lane hands half of its edges to another.
+#pragma unroll
+    for (int half = kLanes / 2; half > 0; half /= 2) {
+      const bool is_upper = (member() & half) != 0;
+#pragma unroll
+      for (int e = 0; e < kLanes / 2; ++e) {
+        if (e >= half) continue;
+        const uint32_t given =
+            __shfl_xor_sync(kAllLanes, is_upper ? bits[e] : bits[e + half], half);
+        bits[e] = max(is_upper ? bits[e + half] : bits[e], given);
+      }
+    }
+    return __uint_as_float(bits[0]);
+  }
+
   // Sets the sample and the paces, and returns a bound on the edge's weight in any cell.
   __device__ float locate(const RawEdge<float>& raw, MappedEdge& edge) const {
     edge.paces = {};
     if constexpr (kUse == Use::Basis) {
-      const float* weights = p.out.basis + int64_t{edge.weight_at} * g.size[0];
-      uint32_t bits = 0;  // of the largest, where NaN is above all
-#pragma unroll 8
-      for (int cell = 0; cell < g.size[0]; ++cell)
-        bits = max(bits, __float_as_uint(fabsf(__ldg(weights + cell))));
-      const float most = raw.column < 0 ? poison<float>() : __uint_as_float(bits);
+      const float largest = largest_in_basis(edge.weight_at);
+      const float most = raw.column < 0 ? poison<float>() : largest;
       edge.sample = {{}, most > 0 ? 1.0F : 0};
       // The factor for so small a weight might overflow.
       return 0 < most && most < 0x1p-100F ? INFINITY : most;
@@ -127,6 +150,7 @@ struct Mapper {
     for (int r = 0; r < kRounds; ++r) {
       fetched[r] = points.fetch(g, links[r], edge_at(item, first, r));
       edges[r].weight_at = fetched[r].raw.column < 0 ? 0 : links[r].weight_at;
+      if constexpr (kUse == Use::Basis) p.out.prefetch_basis(edges[r].weight_at);
     }
     const bool goes_on = first + kBatch < most;
     fetch_links(goes_on || !is_last_pass ? Item(item) : Item(next_item),

@@ -133,6 +133,12 @@ struct MappedEdges {
     return reinterpret_cast<Record<kParts>*>(records) + edge;
   }
 
+  // Its two ends, which is all of a small one.
+  __device__ void prefetch_basis(uint32_t weight_at) const {
+    const float* first = basis + int64_t{weight_at} * tiling.size[0];
+    prefetch(first), prefetch(first + tiling.size[0] - 1);
+  }
+
   // What coordinates() gives at the centre of the first cell.
   template <int kParts>
   __device__ float origin() const {
@@ -195,8 +201,7 @@ struct MapParams {
 void map_edges(const CudaContext&, const MapParams&);
 
 // The next four edges of each quarter of a range, in the warp's visit number `visit`. A visit
-// is that of a row, for one slice. An empty range
-// has one empty step.
+// is that of a row, for one slice. An empty range has one empty step.
 struct Step {
   uint32_t at, end;
   int quarter;  // its size
@@ -221,8 +226,8 @@ struct Step {
   }
 };
 
-// A warp has `rows` rows, `stride` apart, in each of its
-// block's turns, and visits all of them for one slice before the next.
+// A warp has `rows` rows, `stride` apart, in each of its block's turns, and visits all of them for
+// one slice before the next.
 struct Visits {
   int first, last;  // the items of the launch
   int block_rows;

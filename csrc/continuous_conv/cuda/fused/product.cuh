@@ -1,9 +1,8 @@
 // A warpgroup's product of the filter, which streams from L2 into registers, with up to 64 rows of
-// points in shared memory. It is wgmma on Hopper, and the same from ldmatrix and mma.sync
-// elsewhere.
+// points in panels. It is wgmma on Hopper, and the same from ldmatrix and mma.sync elsewhere.
 #pragma once
 
-#include "common/cuda/wgmma.cuh"
+#include "common/cuda/panels.cuh"
 #include "continuous_conv/cuda/fused/format.cuh"
 
 namespace torch_ops::continuous_conv::fused {
@@ -11,14 +10,6 @@ namespace torch_ops::continuous_conv::fused {
 constexpr int kWarpgroup = 128;  // threads
 
 constexpr int kSide = 64;  // the filter's lines in one product
-
-// The points' operand lies in panels, each with one line of every row. The 16-byte chunks of a line
-// are swizzled by its row, as wgmma wants them.
-constexpr int kLineBytes = 128;
-
-__device__ inline unsigned swizzled(unsigned row, unsigned byte) {
-  return row * kLineBytes + (byte ^ row % 8 * 16);
-}
 
 // wgmma reads all kRows rows, however many are used.
 template <int kRows>
@@ -34,20 +25,12 @@ inline int panel_bytes(const Chip& chip, int most_rows, int rows) {
   return (chip.has_wgmma ? most_rows : rows) * kLineBytes;
 }
 
-// Shows the stores that came before it to the products that come after.
-__device__ inline void publish_panels() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  fence_async_proxy();
-#endif
-}
-
 // 64 of the filter's lines, 64 deep in one part or 32 deep in two, as the threads hold them.
 struct FilterBatch {
   Fragment steps[4][kWarpgroup];  // of 16 in depth: the high parts, then any low ones
 
   // It stays out of L1, where it would push out the features. That alone would also make it the
-  // first
-  // to leave L2.
+  // first to leave L2.
   __device__ void load(Fragment (&to)[4]) const {
 #if __CUDA_ARCH__ >= 800
     uint64_t policy;
@@ -108,18 +91,14 @@ struct Sums {
 
 #else
     if (!adds) memset(at, 0, sizeof(at));
-    const int row = lane_id() / 16 * 8 + lane_id() % 8, byte = lane_id() / 8 % 2 * 16;
 #pragma unroll
     for (int j = 0; j < kRows / 8; j += 2) {
       if (8 * j >= rows) break;
 #pragma unroll
       for (int s = 0; s < kSteps; ++s) {
-        const auto load = [&](uint32_t part) {
-          return load_blocks((part + 32 * s + byte ^ row % 8 * 16) + (8 * j + row) * kLineBytes);
-        };
+        const auto load = [&](uint32_t part) { return load_from_panel(part + 32 * s, 8 * j); };
         const auto add = [&](const Fragment& left, const Fragment& right) {
-          mma<Half>(reinterpret_cast<float (&)[4]>(at[4 * j]), left, right.at);
-          mma<Half>(reinterpret_cast<float (&)[4]>(at[4 * j + 4]), left, right.at + 2);
+          mma_with_panel<Half>(at + 4 * j, left, right);
         };
         const Fragment b = load(high);
         if constexpr (kParts == 2) add(a[kSteps + s], b), add(a[s], load(low));

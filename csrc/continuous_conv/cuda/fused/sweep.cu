@@ -202,7 +202,27 @@ __device__ void store_rows(const Params& p, int top, int tile, const Totals& tot
   }
 }
 
-template <class F, int kTogether>
+// A small basis leaves the first warpgroup idle, and the others waiting for memory. So it brings
+// the basis of a block's next rows into L2: that of their first 64 edges.
+__device__ void prefetch_basis(const Params& p, int top) {
+  const MappedEdges& m = p.edges;
+  const int rows = min(p.visits.block_rows, p.visits.last - top);
+  for (int row = threadIdx.x / 8; row < rows; row += kWarpgroup / 8) {
+    const uint32_t* starts = m.starts_of(top + row);
+    const uint32_t first = starts[0] + threadIdx.x % 8, end = starts[m.tiling.keys];
+    uint2 records[8];
+#pragma unroll
+    for (int n = 0; n < 8; ++n)
+      records[n] = load_read_only(m.record<1>(first + 8 * n < end ? first + 8 * n : m.none));
+#pragma unroll
+    for (const uint2 record : records) {
+      if (record.x != m.none) m.prefetch_basis(record.x);
+    }
+  }
+  __syncwarp();
+}
+
+template <class F, int kTogether, bool kHasBasis = false>
 __device__ void use_slices(const Params& p, Buffers<F> buffers, int warpgroup) {
   constexpr int kPanels = SliceLayout<F>::kPanels;
   const Visits& v = p.visits;
@@ -212,6 +232,8 @@ __device__ void use_slices(const Params& p, Buffers<F> buffers, int warpgroup) {
   uint32_t n = 0;
 #pragma unroll 1
   for (int top = v.top(0); top < v.last; top += gridDim.x * v.block_rows) {
+    if (kHasBasis && warpgroup == 0 && p.edges.tiling.tiles <= 2)
+      prefetch_basis(p, top + gridDim.x * v.block_rows);
     Totals totals{};
 #pragma unroll 1
     for (int slice = 0; slice < v.slices; ++slice, ++n) {
@@ -277,7 +299,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
     return use_slices<F, 2>(p, buffers, 0);
   }
 #endif
-  if (warp < 4 * p.tiles) return use_slices<F, 1>(p, buffers, warp / 4);
+  if (warp < 4 * p.tiles)
+    return use_slices<F, 1, std::is_same_v<Weights, BasisWeights<F::kParts>>>(p, buffers, warp / 4);
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   if (kShifts) asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
 #endif
