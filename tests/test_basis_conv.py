@@ -44,7 +44,7 @@ def test_random_problems(seed, device):
     torch.manual_seed(seed)
     rows = [rng.choice([0, 1, 5, 45, 140, 1100]) for _ in range(rng.randint(1, 20))] + [8]
     sizes = [rng.randint(1, 50) for _ in range(3)]
-    forced = rng.sample(["shared", "full_blocks"], rng.randint(0, 1))
+    forced = rng.sample(["shared", "full_blocks", "ordered"], rng.randint(0, 2))
     with kernel_choices(forced, rng.choice([None, 5])):
         assert_right(*sizes, rows, rng.choice([2, 90, 9000]), rng.choice(FLOATS), device)
 

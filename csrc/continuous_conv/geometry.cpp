@@ -126,7 +126,7 @@ const int32_t* OwnedGeometry::follow(const SweepPlan& plan) {
   Launcher launcher(index_.device());
   const int64_t rows = view.lists.rows;
   const Slot slot(index_, is_inverted_ ? Derivation::ColumnOrder : Derivation::RowOrder,
-                  Trust::Verified, {rows});
+                  Trust::Verified, {rows, view.has_basis ? 1 : 0});
   std::shared_ptr<Derived> kept = slot.find<Derived>();
   const bool is_new = kept == nullptr;
   if (is_new) {
@@ -143,8 +143,9 @@ const int32_t* OwnedGeometry::follow(const SweepPlan& plan) {
     if constexpr (std::is_same_v<Context, CudaContext>) {
       using Action = Fingerprints::Action;
       refresh_order(context, {rows,
-                              dtype_of(row_positions_),
-                              row_positions_.const_data_ptr(),
+                              view.lists,
+                              view.has_basis ? DType::Float : dtype_of(row_positions_),
+                              view.has_basis ? nullptr : row_positions_.const_data_ptr(),
                               real_ == at::kDouble ? DType::Double : DType::Float,
                               view.extents,
                               view.scale,

@@ -17,14 +17,17 @@ struct Influences {
     // A division in 64 bits would take as long as the rest.
     int64_t edge = first >> 32 == 0 ? static_cast<uint32_t>(first) / static_cast<uint32_t>(p.count)
                                     : first / p.count;
-    int64_t k = first - edge * p.count;
+    auto k = static_cast<int>(first - edge * p.count);
     Pack<A, kRun> values{};
+    A from[3] = {};
     for (int at = 0; at < kRun && at < left; ++at) {
-      const A* from = static_cast<const A*>(p.displacement) + edge * p.dimensions;
       const A* to = static_cast<const A*>(p.points) + k * p.dimensions;
       A square = 0;
-      for (int a = 0; a < 3 && a < p.dimensions; ++a)
+      for (int a = 0; a < 3 && a < p.dimensions; ++a) {
+        if (at == 0 || k == 0)
+          from[a] = static_cast<const A*>(p.displacement)[edge * p.dimensions + a];
         square += (from[a] - to[a]) * (from[a] - to[a]);
+      }
       values.at[at] = square >= 1 ? 0 : 1 - quick_root(square);
       if (++k == p.count) k = 0, ++edge;
     }

@@ -233,8 +233,9 @@ struct InfluenceParams {
 // share are still in cache. The CPU prefetches instead.
 struct OrderParams {
   int64_t rows;
+  Lists lists;
   DType positions_dtype;
-  const void* positions;  // [rows, 3]
+  const void* positions;  // [rows, 3], or null
   DType extents_dtype;
   const void* extents;  // as in Geometry, with scale
   double scale;

@@ -139,20 +139,19 @@ SweepPlan plan_rows(const SweepShape& s, const Chip& chip, const Overrides& over
   const int64_t longest = std::clamp<int64_t>(share, 1024, 32768);
   const int64_t patch_bytes = s.cells() * s.channels * real_bytes(s.dtype);
   // Below 65,536 rows the features fit in L2 whatever their order.
-  return {
-      .patches = {},
-      .product = {},
-      .layout = {},
-      .fused = {},
-      .rows = s.rows,
-      .chunk_rows = s.rows,
-      .is_ordered = chip.is_gpu() && !s.has_basis &&
-                    ((s.rows >= 1 << 16 && s.edges >= 2 * s.rows) || overrides.forces("ordered")),
-      .has_table_by_column = false,
-      .is_by_cells = false,
-      .longest_row = longest,
-      .piece = std::clamp<int64_t>(share, 256, longest),
-      .pieces_at_once = overrides.capped(std::max<int64_t>(1, (64 << 20) / patch_bytes))};
+  return {.patches = {},
+          .product = {},
+          .layout = {},
+          .fused = {},
+          .rows = s.rows,
+          .chunk_rows = s.rows,
+          .is_ordered = chip.is_gpu() && ((s.rows >= 1 << 16 && s.edges >= 2 * s.rows) ||
+                                          overrides.forces("ordered")),
+          .has_table_by_column = false,
+          .is_by_cells = false,
+          .longest_row = longest,
+          .piece = std::clamp<int64_t>(share, 256, longest),
+          .pieces_at_once = overrides.capped(std::max<int64_t>(1, (64 << 20) / patch_bytes))};
 }
 
 }  // namespace

@@ -134,7 +134,7 @@ bool layer_saves(const Call& call, std::string_view name) {
 }
 
 void layer_backward(Backward& b) {
-  const Tensor grad = as_matrix(b.grads[0]), scale = b.tensor("scale");
+  const Tensor grad = as_matrix(b.grads[0]).contiguous(), scale = b.tensor("scale");
   const c10::SymIntArrayRef shape = b.shape("x").sizes;
   const FloatWeight weight{b, shape.back()};
   const at::ScalarType real = accumulation_type(grad.scalar_type());

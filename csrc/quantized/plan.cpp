@@ -18,6 +18,9 @@ double layer_cycles(const LayerShape& s, const Chip& chip, int width, int64_t sl
          (slices > 1 ? sums : 0);
 }
 
+// A further launch also takes the host some time, which is all that a small layer takes.
+constexpr double kLaunchCycles = 3000;
+
 void choose_blocks(LayerPlan& plan, const LayerShape& s, const Chip& chip,
                    const Overrides& overrides) {
   const int widest = widest_block(s.dtype == DType::Float, chip.has_wgmma);
@@ -29,7 +32,8 @@ void choose_blocks(LayerPlan& plan, const LayerShape& s, const Chip& chip,
     for (int slices = 1; slices <= 16; ++slices) {
       const int64_t columns = is_forced ? overrides.capped(s.length) : ceil_div(s.length, slices);
       const int64_t slice = ceil_div(columns, kLayerColumns) * kLayerColumns;
-      const double cycles = layer_cycles(s, chip, width, slice);
+      const double cycles =
+          layer_cycles(s, chip, width, slice) + (slice < s.length ? kLaunchCycles : 0);
       if (cycles < least || is_forced) least = cycles, plan.width = width, plan.slice = slice;
     }
   }
@@ -43,13 +47,15 @@ LayerPlan plan_layer(const LayerShape& s, const Chip& chip, const Overrides& ove
                             std::max({s.rows, s.outputs, s.length}) < 1 << 29;
   const bool is_able = s.dtype != DType::Double && has_plain_groups && s.length > 0 &&
                        (!chip.is_gpu() || fits_the_gpu);
-  // Widening the whole weight first costs as much as a product with a few hundred rows on the GPU.
-  const int64_t most_rows = !chip.is_gpu() ? (s.dtype == DType::BFloat16 ? 12 : 96)
-                            : s.dtype == DType::Float && !s.allows_tf32 ? s.rows
-                            : chip.has_wgmma && s.dtype != DType::Float ? 2047
-                                                                        : 256;
+  // cuBLAS adds parts of a sum in 16 bits where the result alone would not fill the GPU.
+  const bool is_large = s.rows > 256 && s.rows * s.outputs >= 1 << 21 && s.outputs % 8 == 0;
+  const bool has_16_bits = s.dtype == DType::Half || s.dtype == DType::BFloat16;
+  // With wgmma in 16 bits, and in exact float32, the library's product is no faster than ours.
+  const bool library_pays = is_large && (has_16_bits ? !chip.has_wgmma : s.allows_tf32);
   // The CPU's library may add a long row's terms one after the other.
-  const bool suits = s.rows <= most_rows || (!chip.is_gpu() && s.length > 1 << 15);
+  const bool suits = chip.is_gpu()
+                         ? !library_pays
+                         : s.rows <= (s.dtype == DType::BFloat16 ? 12 : 96) || s.length > 1 << 15;
   LayerPlan plan{choose<LayerKernel>(
       overrides,
       {{LayerKernel::Widening, "widening", is_able, suits}, {LayerKernel::Library, "library"}})};
@@ -57,10 +63,8 @@ LayerPlan plan_layer(const LayerShape& s, const Chip& chip, const Overrides& ove
     if (chip.is_gpu()) choose_blocks(plan, s, chip, overrides);
     return plan;
   }
-  // cuBLAS may sum few rows' products in 16 bits, and most CPUs are slow in float16.
-  plan.is_in_16_bits = chip.is_gpu()
-                           ? s.rows > 256 && (s.dtype == DType::Half || s.dtype == DType::BFloat16)
-                           : s.dtype == DType::BFloat16;
+  // Most CPUs are slow in float16.
+  plan.is_in_16_bits = chip.is_gpu() ? is_large && has_16_bits : s.dtype == DType::BFloat16;
   const int64_t weights = chip.is_gpu() ? 1 << 27 : int64_t{chip.multiprocessors} << 20;
   plan.slice = overrides.capped(std::max<int64_t>(1, weights / (s.length + 1) / 128) * 128);
   return plan;

@@ -24,8 +24,8 @@ from torch_ops.nn.continuous_conv import (
 )
 
 
-def _inverse_radii(diameters: Tensor, neighbors: Neighbors, like: Tensor) -> Tensor:
-    """2 / extent, to multiply `like`, `[E, D]`. It is NaN for an extent that is not positive."""
+def _inverse_radii(diameters: Tensor, unit: float, neighbors: Neighbors, like: Tensor) -> Tensor:
+    """2 / (extent unit), to multiply `like`, `[E, D]`. It is NaN for an extent that is not positive."""
     rows, shape = neighbors.row_splits.size(0) - 1, list(diameters.shape)
     if diameters.dim() == 1:
         diameters = diameters.unsqueeze(1)
@@ -38,7 +38,7 @@ def _inverse_radii(diameters: Tensor, neighbors: Neighbors, like: Tensor) -> Ten
             "extents must be a number or have shape [P], [P, 1] or [P, D], where P is 1 or the "
             f"number of output points, {rows}, got invalid shape {shape}"
         )
-    inverse = (2 / diameters.masked_fill(diameters <= 0, math.nan)).to(like.dtype)
+    inverse = 2 / unit / diameters.to(like.dtype).masked_fill(diameters <= 0, math.nan)
     if inverse.dim() == 0 or inverse.size(0) == 1:
         return inverse
     return torch.ops.torch_ops._segment_expand(
@@ -49,8 +49,12 @@ def _inverse_radii(diameters: Tensor, neighbors: Neighbors, like: Tensor) -> Ten
 class _BasisConvBase(_ContinuousConvBase):
     dimensions: int
 
+    def _unit(self) -> float:
+        """In radii."""
+        return 1.0
+
     def _basis(self, q: Tensor) -> Tensor:
-        """`[E, K]` from the displacements in units of the radius, `[E, D]`."""
+        """`[E, K]` from the displacements in that unit, `[E, D]`."""
         raise NotImplementedError
 
     def forward(
@@ -98,7 +102,7 @@ class _BasisConvBase(_ContinuousConvBase):
         )
         points, queries = inp_positions.to(wide), out_positions.to(wide)
         q = displacement_of(neighbors, points, queries).to(real)
-        basis = self._basis(q * _inverse_radii(diameters, neighbors, q))
+        basis = self._basis(q * _inverse_radii(diameters, self._unit(), neighbors, q))
         window = self.window
         if window is not None:
             factors = torch.ops.torch_ops._window(
@@ -234,9 +238,12 @@ class KPConv(_BasisConvBase):
         own = f"kernel_points={count}, influence={self.influence}, dimensions={self.dimensions}"
         return super().extra_repr().replace(f"kernel_size={self.kernel_size}", own)
 
+    def _unit(self) -> float:
+        return self.influence
+
     def _basis(self, q: Tensor) -> Tensor:
         points = self.kernel_points.to(q.dtype)
-        return torch.ops.torch_ops._influences(q / self.influence, points / self.influence)
+        return torch.ops.torch_ops._influences(q, points / self.influence)
 
 
 class FourierConv(_BasisConvBase):

@@ -1,5 +1,8 @@
 // The order in which rows are visited. The last bits of a sum over rows depend on it, so it is a
-// function of the positions and the extent alone, kept only while they give the same keys.
+// function of the positions and the extent alone, or of the lists, kept only while they give the
+// same keys.
+#include <bit>
+
 #include "common/cuda/resort.cuh"
 #include "continuous_conv/kernels.h"
 
@@ -49,14 +52,47 @@ struct CurveKeys {
   __device__ void finish(const uint32_t* /*sorted*/) const {}
 };
 
+// Without positions, a key is the least of a row's first columns. Rows that have it in common are
+// neighbours of one point, and so share many others. Four lanes take a row.
+struct LeastColumns {
+  static constexpr int kLanes = 4, kEach = 12;
+  Lists lists;
+  uint32_t* keys;
+
+  __device__ uint64_t fingerprint() const {
+    uint64_t sum = 0;
+    for (int64_t n = global_thread_id(); n - lane_id() < kLanes * lists.rows;
+         n += int64_t{gridDim.x} * blockDim.x) {
+      const int64_t i = n / kLanes;
+      const Row row = i < lists.rows ? lists.row(i) : Row{};
+      Indices::Raw columns[kEach] = {};
+#pragma unroll
+      for (int e = 0; e < kEach; ++e) {
+        if (row.size() > 0)
+          columns[e] = lists.index.load(lesser(row.begin + e * kLanes + n % kLanes, row.end - 1));
+      }
+      auto key = static_cast<uint32_t>(lists.columns);
+#pragma unroll
+      for (const Indices::Raw& column : columns) key = min(key, column.at[0]);
+      key = reduce_lanes(key, cg::less<uint32_t>(), kLanes);
+      if (i < lists.rows && n % kLanes == 0) keys[i] = key, sum += fingerprint_term(key, i);
+    }
+    return sum;
+  }
+
+  __device__ uint32_t key(uint32_t row) const { return keys[row]; }
+  __device__ void finish(const uint32_t* /*sorted*/) const {}
+};
+
 }  // namespace
 
 void refresh_order(const CudaContext& context, const OrderParams& p) {
   auto* keys = context.scratch<uint32_t>(2 * p.rows);
-  resort(context,
-         {p.fingerprints, p.rows, 3 * kBitsPerAxis, reinterpret_cast<uint32_t*>(p.order),
-          keys + p.rows},
-         CurveKeys{p, keys});
+  Resort sort{p.fingerprints, p.rows, 3 * kBitsPerAxis, reinterpret_cast<uint32_t*>(p.order),
+              keys + p.rows};
+  if (p.positions != nullptr) return resort(context, sort, CurveKeys{p, keys});
+  sort.bits = std::bit_width<uint32_t>(p.lists.columns | 1);
+  resort(context, sort, LeastColumns{p.lists, keys});
 }
 
 }  // namespace torch_ops::continuous_conv

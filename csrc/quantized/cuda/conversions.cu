@@ -7,11 +7,24 @@ namespace {
 
 template <class T, int kCount>
 struct alignas(lesser<size_t>(16, kCount * sizeof(T))) Run {
+  static constexpr int kBytes = kCount * sizeof(T), kUnit = lesser(kBytes, 16);
+  // The compiler moves only these in one instruction.
+  using Unit = std::conditional_t<kUnit == 16, uint4,
+                                  std::conditional_t<kUnit == 8, uint2, Bits<Pack<char, kUnit>>>>;
+  struct Units {
+    Unit at[kBytes / kUnit];
+  };
   T at[kCount];
 
   // The first `count` elements, and then zeros.
   __device__ static Run load(const T* from, int64_t count) {
-    if (count >= kCount && is_aligned<Run>(from)) return *reinterpret_cast<const Run*>(from);
+    if (count >= kCount && is_aligned<Run>(from)) {
+      Units units;
+#pragma unroll
+      for (int n = 0; n < kBytes / kUnit; ++n)
+        units.at[n] = __ldg(reinterpret_cast<const Unit*>(from) + n);
+      return bit_cast<Run>(units);
+    }
     Run run{};
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
@@ -22,7 +35,9 @@ struct alignas(lesser<size_t>(16, kCount * sizeof(T))) Run {
 
   __device__ void store(T* to, int64_t count) const {
     if (count >= kCount && is_aligned<Run>(to)) {
-      *reinterpret_cast<Run*>(to) = *this;
+      const auto units = bit_cast<Units>(*this);
+#pragma unroll
+      for (int n = 0; n < kBytes / kUnit; ++n) __stwb(reinterpret_cast<Unit*>(to) + n, units.at[n]);
       return;
     }
 #pragma unroll

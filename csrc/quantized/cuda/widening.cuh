@@ -13,8 +13,9 @@
 
 namespace torch_ops::quantized::layer {
 
-constexpr int kWarps = kLayerOutputs / 16;  // that multiply
-constexpr int kChunk = 32;                  // columns that surely share a group
+constexpr int kWarps = kLayerOutputs / 16;  // in a team, which covers all outputs of a block
+constexpr int kTeamThreads = kWarps * kWarp;
+constexpr int kChunk = 32;  // columns that surely share a group
 
 template <class T, int kBits_, int kWidth_>
 struct Shape {
@@ -38,12 +39,29 @@ struct Shape {
   // each. If kIsExact, two float32 scales follow.
   using Factors = Pack<uint32_t, kIsExact ? 4 : 2>;
   using Table = Factors[8][kWarp + 1];  // a warp's, for 32 groups
-  static constexpr int kTablesBytes = kWarps * sizeof(Table);
 
+  // Few rows of 4 bits are bound by the widening, so two teams each take half of a stage.
+  TORCH_OPS_HD static constexpr int teams(bool has_wgmma) {
+    return has_wgmma && kDepth == kLayerColumns ? 2 : 1;
+  }
+  // With wgmma, one more warp loads. It is a whole warpgroup where the others need its registers.
+  TORCH_OPS_HD static constexpr int threads(bool has_wgmma) {
+    return teams(has_wgmma) * kTeamThreads + (!has_wgmma         ? 0
+                                              : teams(true) == 1 ? 4 * kWarp
+                                                                 : kWarp);
+  }
+  TORCH_OPS_HD static constexpr int tables_bytes(bool has_wgmma) {
+    return teams(has_wgmma) * kWarps * sizeof(Table);
+  }
   TORCH_OPS_HD static constexpr int stages(bool has_wgmma) {
-    return lesser(8, ((has_wgmma ? 225 : 98) * 1024 - kTablesBytes) / kStageBytes);
+    return lesser(8, ((has_wgmma ? 225 : 98) * 1024 - tables_bytes(has_wgmma)) / kStageBytes);
   }
 };
+
+// The first of a lane's two outputs, within its block.
+__device__ inline int own_output() {
+  return threadIdx.x % kTeamThreads / 4 * 2;
+}
 
 // Where a block works.
 struct Place {
@@ -97,7 +115,7 @@ class Scales {
   __device__ Scales(const WeightProduct& p, const Place& at, typename S::Table& table)
       : p_(p), table_(table), last_((at.end - 1) >> p.group_shift) {
     const int outputs = static_cast<int>(p.weight.rows),
-              output = min(at.output + threadIdx.x / kWarp * 16, outputs - 1);
+              output = min(at.output + own_output() / 16 * 16, outputs - 1);
     scales_ = p.scales + output * p.groups, last_row_ = outputs - 1 - output;
     zero_points_ = p.zero_points + output * p.groups;
   }
@@ -134,6 +152,11 @@ class Scales {
     for (int r = 0; r < 16; ++r) {
       scales[r] = has_groups ? __ldg(scales_ + index(r, first_)) : 1;
       zero_points[r] = has_zero_points ? __ldg(zero_points_ + index(r, first_)) : 0;
+    }
+    if (first_ + kWarp <= last_) {
+      const uint32_t next = index(lane_id() % 16, first_ + kWarp);
+      prefetch(scales_ + next);
+      if (has_zero_points) prefetch(zero_points_ + next);
     }
     const float inverses[2] = {__fdividef(1, has_groups ? factors_[0] : 1),
                                __fdividef(1, has_groups ? factors_[1] : 1)};

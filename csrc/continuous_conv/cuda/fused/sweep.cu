@@ -148,12 +148,17 @@ __device__ void copy_panels(const Params& p, const char* buffer, int panel_bytes
     char* to = p.patches.at(slice * kPanels + panel, top - p.visits.first);
     const char* from = buffer + panel * panel_bytes;
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    if (lane_id() == 0) tma_store_streaming(to, from, bytes);
+    // Small problems gain nothing from TMA, and without it initcheck can follow them.
+    if (p.visits.block_rows > kStep) {
+      if (lane_id() == 0) tma_store_streaming(to, from, bytes);
+      continue;
+    }
+#pragma unroll 1
 #else
 #pragma unroll 4
+#endif
     for (int at = lane_id(); at < bytes / sizeof(uint4); at += kWarp)
       __stcs(reinterpret_cast<uint4*>(to) + at, reinterpret_cast<const uint4*>(from)[at]);
-#endif
   }
 }
 
