@@ -67,6 +67,27 @@ def test_one_cell_with_rows_sorted_by_their_cells(cells, order):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_an_order_by_cells_that_is_out_of_date_changes_no_bit(dtype):
+    skip_unless_built("one_cell")
+    points, others = torch.rand(2, 3000, 3, device="cuda")
+    near = torch_ops.knn_search(points, points, 6)
+    layer = torch_ops.nn.ContinuousConv(
+        16, 16, 3, device="cuda", dtype=dtype, interpolation="nearest_neighbor"
+    )
+    features = torch.randn(3000, 16, device="cuda", dtype=dtype, requires_grad=True)
+
+    def results(positions, lists):
+        out = layer(features, positions, positions, 0.2, lists)
+        return out, *torch.autograd.grad(out, [features, layer.weight], features.detach())
+
+    with kernel_choices(["one_cell", "by_cells"]):
+        results(others, near)
+        fresh = torch_ops.knn_search(points, points, 6)
+        assert all(map(torch.equal, results(points, near), results(points, fresh)))
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("device", ["cuda"])
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 def test_one_cell_beside_long_rows(dtype, device, one_cell):

@@ -23,6 +23,8 @@ enum class Derivation {
   ColumnInverse,
   RowOrder,
   ColumnOrder,
+  RowsByCells,
+  ColumnsByCells,
   CheckedPattern,
   Encoding,
   Transpose,

@@ -119,10 +119,33 @@ void OwnedGeometry::invert() {
   is_inverted_ = true;
 }
 
-const int32_t* OwnedGeometry::follow(const SweepPlan& plan) {
+const int32_t* OwnedGeometry::follow(const SweepPlan& plan, bool sums_over_rows) {
   view.longest_row = plan.longest_row;
-  if (!plan.is_ordered) return nullptr;
+  if (!plan.is_by_cells) return plan.is_ordered ? order_in_space() : nullptr;
 
+  // Each row's result is the same in any order, so one that is out of date only costs time.
+  Launcher launcher(index_.device());
+  const bool is_kept = !sums_over_rows && launcher.can_wait();
+  const Slot slot(index_, is_inverted_ ? Derivation::ColumnsByCells : Derivation::RowsByCells,
+                  Trust::Verified, {view.lists.rows, view.cells()});
+  std::shared_ptr<Derived> kept = is_kept ? slot.find<Derived>() : nullptr;
+  if (kept == nullptr) {
+    const int32_t* in_space = plan.is_ordered ? order_in_space() : nullptr;
+    kept = std::make_shared<Derived>();
+    const auto allocate = [&] {
+      kept->memory = {at::empty({view.lists.rows}, index_.options().dtype(at::kInt))};
+    };
+    is_kept ? outside_graphs(index_.device(), allocate) : allocate();
+    launcher([&]<class Context>(const Context& context) {
+      if constexpr (std::is_same_v<Context, CudaContext>)
+        order_by_cells(context, view, in_space, kept->memory[0].data_ptr<int32_t>());
+    });
+    if (is_kept) slot.keep(kept);
+  }
+  return orders_.emplace_back(std::move(kept))->memory[0].const_data_ptr<int32_t>();
+}
+
+const int32_t* OwnedGeometry::order_in_space() {
   Launcher launcher(index_.device());
   const int64_t rows = view.lists.rows;
   const Slot slot(index_, is_inverted_ ? Derivation::ColumnOrder : Derivation::RowOrder,

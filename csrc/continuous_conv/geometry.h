@@ -20,13 +20,14 @@ class OwnedGeometry {
   void invert();
 
   // Prepares the view for a plan. Returns the order in which to visit its rows, or null.
-  const int32_t* follow(const SweepPlan& plan);
+  const int32_t* follow(const SweepPlan& plan, bool sums_over_rows);
 
   Geometry view{};
 
  private:
   const void* borrow(const Tensor& tensor);
   void point_at_positions();
+  const int32_t* order_in_space();
 
   at::ScalarType real_;
   Tensor index_;

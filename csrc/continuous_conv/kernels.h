@@ -268,6 +268,9 @@ void one_cell_sweep(const CudaContext&, const SweepParams&, PointRows<const void
 
 void refresh_order(const CudaContext&, const OrderParams&);
 
+// An order, or the rows' own, sorted piece by piece by the set of cells that each row uses.
+void order_by_cells(const CudaContext&, const Geometry&, const int32_t* order, int32_t* out);
+
 namespace fused {
 void run_sweep(const CudaContext&, const SweepParams&);
 void run_edge_gradients(const CudaContext&, const FusedGradientParams&);

@@ -193,7 +193,7 @@ void run_sweep(OwnedGeometry& geometry, Sweep s) {
   const SweepShape shape = shape_of(geometry.view, s.filters, s.filter_result.defined());
   const SweepPlan plan = planned(
       [&](const Overrides& overrides) { return plan_sweep(shape, launcher.chip(), overrides); });
-  const int32_t* order = geometry.follow(plan);
+  const int32_t* order = geometry.follow(plan, shape.wants_filter);
   const Tensor redone = plan.patches.kernel == SweepKernel::Fused
                             ? at::empty({shape.rows}, s.filters.options().dtype(at::kBool))
                             : Tensor();
@@ -228,8 +228,7 @@ void run_convolution(OwnedGeometry& geometry, const Operands& c,
 
   // The filters' gradient can come from the patches of either side. It goes with the features'
   // gradient if that builds patches, and none far larger, or where patches of few channels are
-  // worth
-  // inverting the list.
+  // worth inverting the list.
   const int64_t inputs = c.features.size(0);
   const auto features_need_patches = [&] {
     SweepShape inverse = shape_of(geometry.view, filters.mT(), false);
@@ -269,7 +268,7 @@ void run_edge_gradients(OwnedGeometry& geometry, const Operands& c,
   const SweepPlan plan = planned([&](const Overrides& overrides) {
     return plan_edge_gradients(shape_of(geometry.view, filters, false), launcher.chip(), overrides);
   });
-  const int32_t* order = geometry.follow(plan);
+  const int32_t* order = geometry.follow(plan, false);
   EdgeGradientParams p{geometry.view,   {order, 0, plan.rows}, rows_of(features),
                        nullptr,         data(kByPosition),     data(kByExtents),
                        data(kByOffset), data(kByWeights)};

@@ -135,9 +135,6 @@ struct CellLists {
   __device__ uint32_t* record(uint32_t n) const { return records + int64_t{n} * (cells + 2); }
 };
 
-// p.order, or the rows' own, sorted piece by piece by the set of cells that each row uses.
-const int32_t* order_by_cells(const CudaContext&, const SweepParams& p);
-
 // Sets p.filter_result from the lists.
 void one_cell_filter_result(const CudaContext&, const SweepParams&, PointRows<const void*> features,
                             const CellLists&);

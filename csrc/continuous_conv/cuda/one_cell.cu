@@ -405,7 +405,7 @@ void one_cell_sweep(const CudaContext& context, const SweepParams& p,
     launch(context, arrange_filter_kernel<T>, {stages, sizeof(Stage) / sizeof(Fragment)}, p.filters,
            g.cells(), slices, p.column_values.channels, p.outputs, filters, scales);
     const Params params{g,
-                        p.plan.is_by_cells ? order_by_cells(context, p) : p.order,
+                        p.order,
                         chains,
                         features.data,
                         static_cast<int>(features.channels * sizeof(T)),

@@ -47,11 +47,10 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 }  // namespace
 
-const int32_t* order_by_cells(const CudaContext& context, const SweepParams& p) {
-  auto* out = context.scratch<int32_t>(p.geometry.lists.rows);
-  launch(context, order_by_cells_kernel,
-         {ceil_div(p.geometry.lists.rows, kThreads * kRows), kThreads}, p.geometry, p.order, out);
-  return out;
+void order_by_cells(const CudaContext& context, const Geometry& g, const int32_t* order,
+                    int32_t* out) {
+  launch(context, order_by_cells_kernel, {ceil_div(g.lists.rows, kThreads * kRows), kThreads}, g,
+         order, out);
 }
 
 }  // namespace torch_ops::continuous_conv
