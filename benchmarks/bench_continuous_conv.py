@@ -226,7 +226,7 @@ def fluid_network(bench: Bench) -> Iterator[Row]:
 
     def unrolled(*arguments: Any) -> tuple[Tensor, ...]:
         *first, needed = ours.step(*arguments)
-        second, _, more = ours.step(*first, *arguments[2:])
+        second, _, more = ours.step(first[0], first[1], *arguments[2:])
         loss = first[0].square().mean() + second.square().mean()
         return *torch.autograd.grad(loss, list(ours.parameters())), needed.maximum(more)
 

@@ -5,6 +5,7 @@ The text is the topics of Python's own help, so only the model has to be downloa
 
 import argparse
 import copy
+import math
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -27,18 +28,22 @@ def perplexity(model: Any, tokens: Tensor, name: str) -> float:
     total = sum(
         model(w, labels=w).loss * (w.size(1) - 1) for w in tqdm(windows, desc=name, leave=False)
     )
-    return float(torch.exp(total / sum(window.size(1) - 1 for window in windows)))
+    return math.exp(total / sum(window.size(1) - 1 for window in windows))
 
 
 @torch.inference_mode()
 def tokens_per_second(model: Any, prompt: Tensor) -> float:
-    """Of greedy decoding, one token at a time. The first steps warm up."""
-    state, start = model(prompt, use_cache=True), 0.0
-    for step in range(-4, NEW_TOKENS):
-        token = prompt.new_tensor([[int(state.logits[0, -1].argmax())]])
-        start = time.perf_counter() if step == 0 else start
-        state = model(token, past_key_values=state.past_key_values, use_cache=True)
-    state.logits.cpu()
+    """Of greedy decoding, after a few steps to warm up."""
+    for count in (4, NEW_TOKENS):
+        start = time.perf_counter()
+        model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            do_sample=False,
+            min_new_tokens=count,
+            max_new_tokens=count,
+            pad_token_id=0,
+        ).cpu()
     return NEW_TOKENS / (time.perf_counter() - start)
 
 
@@ -68,7 +73,8 @@ def main() -> None:
     dtype = torch.float32 if args.device == "cpu" else torch.float16
     original = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(args.device)
 
-    models, sizes = {"float": original}, {}
+    models = {"float": original}
+    sizes: dict[str, int] = {}
     for bits in (8, 4):
         model = models[f"{bits} bits"] = copy.deepcopy(original)
         report = torch_ops.quantize_model(model, bits)
@@ -76,7 +82,7 @@ def main() -> None:
         print(f"{bits} bits: {report}")
     print("\nweights  perplexity      MB  tokens/s")
     for name, model in models.items():
-        quality, speed = perplexity(model, tokens, name), tokens_per_second(model, tokens[:, :16])
+        quality, speed = perplexity(model, tokens, name), tokens_per_second(model, tokens[:, :1])
         print(f"{name:7} {quality:11.2f} {sizes[name] / 1e6:7.1f} {speed:9.1f}")
 
 

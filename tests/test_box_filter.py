@@ -1,9 +1,11 @@
 import random
 
+import numpy as np
 import pytest
 import references
 import torch
 from references import assert_matches
+from scipy.ndimage import correlate1d
 
 from torch_ops import box_filter, nn
 
@@ -74,7 +76,7 @@ def test_integers_give_float32(dtype, device):
     assert_matches(out, references.box_filter(image, 7, 7))
 
 
-@pytest.mark.parametrize("size", [0, (3, -1), (3, 3, 3), ()], ids=str)
+@pytest.mark.parametrize("size", [0, (3, -1), (3, 3, 3, 3), ()], ids=str)
 def test_bad_sizes(size):
     with pytest.raises(RuntimeError, match="kernel_size must be one positive size"):
         box_filter(torch.ones(4, 4), size)
@@ -90,3 +92,57 @@ def test_past_2_to_the_31_elements():
     out = box_filter(image, 5)
     assert_matches(out[-20:, -20:], references.box_filter(image[-20:, -20:], 5, 5))
     assert not out[:-20].any()
+
+
+MODES = {
+    "zeros": "constant",
+    "reflect": "mirror",
+    "symmetric": "reflect",
+    "replicate": "nearest",
+    "circular": "wrap",
+}
+
+
+@pytest.mark.seeds(12)
+@pytest.mark.parametrize("border", ["inside", *MODES])
+def test_random_borders_and_volumes(border, seed, device):
+    rng = random.Random(seed)
+    shape = [rng.randint(1, rng.choice([2, 6, 30])) for _ in range(3)]
+    size = [rng.randint(1, rng.choice([3, 9, 70])) for _ in range(rng.choice([2, 3]))]
+    image = torch.rand(shape, device=device).pow(8).requires_grad_()
+
+    # Along each axis, SciPy's filter as a matrix.
+    expected = wide = image.detach().cpu().double().requires_grad_()
+    for axis, length in enumerate(size, -len(size)):
+        mode = MODES.get(border, "constant")
+        matrix = torch.tensor(correlate1d(np.eye(shape[axis]), np.ones(length), 0, mode=mode))
+        matrix /= matrix.sum(1, keepdim=True) if border == "inside" else length
+        expected = (expected.movedim(axis, -1) @ matrix.T).movedim(-1, axis)
+    actual, grad = box_filter(image, size, border), torch.randn(shape)
+    assert actual.is_contiguous()
+    torch.testing.assert_close(actual.cpu().double(), expected, rtol=5e-7, atol=0)
+    actual.backward(grad.to(device)), expected.backward(grad.double())
+    assert_matches(image.grad, wide.grad, least_scale=0.1)
+
+
+@pytest.mark.parametrize(
+    ("border", "flag"),
+    [
+        ("zeros", "CONSTANT"),
+        ("reflect", "DEFAULT"),
+        ("symmetric", "REFLECT"),
+        ("replicate", "REPLICATE"),
+    ],
+)
+def test_borders_equal_opencvs(border, flag, device):
+    cv2 = pytest.importorskip("cv2", reason="needs OpenCV")
+    image = torch.randint(256, (20, 31), dtype=torch.uint8)
+    expected = cv2.blur(image.float().numpy(), (4, 7), borderType=getattr(cv2, f"BORDER_{flag}"))
+    assert_matches(nn.BoxFilter((7, 4), border)(image.to(device)), torch.tensor(expected))
+
+
+@pytest.mark.parametrize("border", MODES)
+def test_a_border_costs_no_more_under_a_huge_window(border, device):
+    row = torch.tensor([[1.0, 2, 9]], device=device)
+    limit = {"zeros": 0, "reflect": 3.5, "replicate": 5}.get(border, 4)
+    assert_matches(box_filter(row, (1, 2**62), border), torch.full((1, 3), limit), least_scale=1)

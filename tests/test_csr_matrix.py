@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.sparse.linalg
 import torch
 from conversions import compiled, exported, scripted
 from matrices import STRUCTURES, as_tensor
@@ -288,3 +289,69 @@ def test_a_plan_outlives_its_use_on_another_stream():
         overwritten = [torch.zeros(300 * 300, device="cuda") for _ in range(16)]
     torch.cuda.synchronize()
     assert torch.equal(actual, expected) and not overwritten[0].any()
+
+
+def with_repeats(device):
+    """A 7 x 5 matrix, its dense form, and the values of both."""
+    rows, columns = (torch.randint(size, (40,), device=device) for size in (7, 5))
+    values = torch.randn(40, dtype=torch.float64, device=device, requires_grad=True)
+    dense = values.new_zeros(7, 5).index_put((rows, columns), values, accumulate=True)
+    return CsrMatrix.from_coo(rows, columns, values, (7, 5)), dense, values
+
+
+@pytest.mark.parametrize("batch", [(), (3,), (2, 3), (0, 2)], ids=str)
+def test_batches_on_either_side(batch, device):
+    matrix, dense, values = with_repeats(device)
+    x, y = (dense.new_empty(*batch, *shape).normal_() for shape in ((5, 2), (7,)))
+    for ours, right in (
+        (matrix @ x, dense @ x),
+        (y @ matrix, y @ dense),
+        (x.mT @ matrix.T, x.mT @ dense.T),
+    ):
+        assert_matches(ours, right)
+        assert_matches(
+            *(
+                torch.autograd.grad(out.square().sum(), values, retain_graph=True)[0]
+                for out in (ours, right)
+            )
+        )
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_parts_of_a_matrix(transposed, device):
+    matrix, dense, values = with_repeats(device)
+    matrix, dense = (matrix.T, dense.T) if transposed else (matrix, dense)
+    parts = [
+        x.detach().cpu().numpy()
+        for x in (matrix.values(), matrix.col_indices(), matrix.crow_indices())
+    ]
+    assert_matches(torch.tensor(scipy.sparse.csr_array(tuple(parts), dense.shape).toarray()), dense)
+    assert_matches(matrix.diagonal(), dense.diagonal())
+    assert_matches(*(torch.autograd.grad(m.diagonal().sum(), values)[0] for m in (matrix, dense)))
+    matrix.col_indices().zero_(), matrix.values().detach().zero_()
+    assert_matches(matrix.diagonal(), dense.diagonal())
+
+
+def test_scipy_solves_with_it(device):
+    dense = torch.randn(30, 8).relu()
+    matrix = CsrMatrix(scipy.sparse.csr_array(dense.numpy()), dtype=torch.float64, device=device)
+    assert (matrix.dtype, matrix.device.type) == (torch.float64, device)
+    x = torch.randn(8, dtype=torch.float64)
+    found = scipy.sparse.linalg.lsqr(
+        matrix.to_linear_operator(), (dense.double() @ x).numpy(), atol=1e-12, btol=1e-12
+    )[0]
+    assert_matches(torch.tensor(found), x, 1e-8)
+
+
+def test_a_module_moves_and_saves_its_matrix(device):
+    dense, x = torch.randn(6, 4).relu(), torch.randn(4, 3, dtype=torch.float64)
+    model, other = (torch.nn.Sequential(nn.SparseMatrix(m)) for m in (dense, torch.eye(6, 4)))
+    other.to(device, torch.float64).load_state_dict(state := model.state_dict())
+    state["0.values"].zero_()
+    assert_matches(other(x.to(device)), dense.double() @ x)
+    assert_matches(model(x.float()), dense.double() @ x)
+    with pytest.raises(RuntimeError, match=r"it has shape \[6, 4\]"):
+        torch.nn.Sequential(nn.SparseMatrix(torch.eye(6))).load_state_dict(state)
+    with pytest.raises(RuntimeError, match="it lacks"):
+        other.load_state_dict({"0.values": state["0.values"]}, strict=False)
+    assert len(other.load_state_dict({}, strict=False).missing_keys) == 4

@@ -97,3 +97,11 @@ def test_a_failed_build_leaves_no_library(machine):
     with pytest.raises(ImportError, match=r"did not compile .*build\.log"):
         _library._cached()
     assert sorted(x.name for x in _cache.cached_path("").parent.iterdir()) == ["build.log", "lock"]
+
+
+def test_other_sources_get_other_compiled_graphs(tmp_path, monkeypatch):
+    """torch.compile's cache would otherwise keep an earlier release's gradients."""
+    assert _cache.sources_digest()[:16] in torch.compiler.config.cache_key_tag
+    monkeypatch.setattr(_cache, "SOURCES", shutil.copytree(_cache.SOURCES, tmp_path / "csrc"))
+    (tmp_path / "csrc" / "quantized" / "autograd.cpp").write_text("")
+    assert _cache.sources_digest()[:16] not in torch.compiler.config.cache_key_tag

@@ -47,7 +47,7 @@ def test_the_report_counts_bytes():
     model = Sequential(Linear(128, 10), Linear(10, 3, bias=False))
     report = quantize_model(model, 4, skip=["1"])
     assert report.bytes_before == 4 * (1280 + 10 + 30)
-    assert report.bytes_saved == 4 * 1280 - (640 + 20 * 5)
+    assert report.bytes_saved == 4 * 1280 - (640 + 40 * 5)
     assert str(report).splitlines()[1:] == ["left 1: it is in skip"]
     assert quantize_model(model).quantized == ["1"]
 

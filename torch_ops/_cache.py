@@ -24,13 +24,18 @@ PACKAGE = Path(__file__).absolute().parent
 SOURCES = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
 
 
-def cached_path(architectures: str) -> Path:
-    """Where the library of these sources, this torch and these GPUs belongs."""
-    facts = (torch.version.git_version, torch.version.cuda, platform.machine(), architectures)
-    digest = hashlib.sha256(repr(facts).encode())
+def sources_digest() -> str:
+    digest = hashlib.sha256()
     sources = sorted(x for x in SOURCES.rglob("[!.]*") if x.suffix in (".h", ".cpp", ".cu", ".cuh"))
     for source in [PACKAGE / "_build.py", *sources]:
         digest.update(source.read_bytes())
+    return digest.hexdigest()
+
+
+def cached_path(architectures: str) -> Path:
+    """Where the library of these sources, this torch and these GPUs belongs."""
+    facts = (torch.version.git_version, torch.version.cuda, platform.machine(), architectures)
+    digest = hashlib.sha256(repr((facts, sources_digest())).encode())
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
     name = (
         f"torch{torch.__version__}-{'cuda' if architectures else 'cpu'}-{digest.hexdigest()[:16]}"

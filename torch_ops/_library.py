@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import torch.compiler.config
 
 from torch_ops import _machine
-from torch_ops._cache import PACKAGE, SOURCES, cached_path, compile_into_cache
+from torch_ops._cache import PACKAGE, SOURCES, cached_path, compile_into_cache, sources_digest
 
 
 class Library(NamedTuple):
@@ -52,6 +53,8 @@ def _cached() -> Library:
 
 LIBRARY = _installed() or _cached()
 torch.ops.load_library(LIBRARY.path)
+# torch.compile's cache on disk knows our operators only by name, but holds their gradients.
+torch.compiler.config.cache_key_tag += f" torch_ops-{sources_digest()[:16]}"
 
 
 def library_path() -> Path:

@@ -1,5 +1,6 @@
 """Products of sparse CSR matrices with dense vectors and matrices."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,13 +43,17 @@ class CsrMatrix:
     Args:
         matrix: a 2-d torch tensor of any layout, or a SciPy sparse matrix. Integer values become
             float64, and take an x of any float type.
+        dtype, device: of this matrix, by default those of the given one.
     """
 
     __jit_unused_properties__ = ("shape", "dtype", "device")
+    __array_ufunc__ = None  # or NumPy would take it for a scalar
 
     def __init__(
         self,
         matrix: Any,
+        dtype: Any = None,  # TorchScript cannot name these two types in a class
+        device: Any = None,
         _parts: tuple[Tensor, Tensor, Tensor, int] | None = None,
         _transposed: bool = False,
     ) -> None:
@@ -66,7 +71,7 @@ class CsrMatrix:
         self._values = values
         self._columns = columns
         if _parts is None:
-            self._adopt(matrix)
+            self._adopt(matrix, dtype, device)
 
     @staticmethod
     @torch.jit.unused
@@ -81,7 +86,7 @@ class CsrMatrix:
                 f"crow_indices must have shape [{rows + 1}] for {rows} rows, got {list(crow.shape)}"
             )
         matrix = CsrMatrix(
-            None, (crow, inputs.own_index(col_indices, "col_indices"), values, columns)
+            None, None, None, (crow, inputs.own_index(col_indices, "col_indices"), values, columns)
         )
         return matrix._first_with(values)
 
@@ -109,7 +114,7 @@ class CsrMatrix:
         crow = inputs.own_index(
             torch.ops.torch_ops._row_splits(rows[order], height, "rows"), "rows"
         )
-        matrix = CsrMatrix(None, (crow, columns[order], values, width))
+        matrix = CsrMatrix(None, None, None, (crow, columns[order], values, width))
         matrix._order = inputs.own_index(order, "order")
         return matrix._first_with(values)
 
@@ -127,7 +132,7 @@ class CsrMatrix:
         return parts
 
     @torch.jit.unused
-    def _adopt(self, matrix: Any) -> None:
+    def _adopt(self, matrix: Any, dtype: Any, device: Any) -> None:
         self._fix()
         self._plan()
         self._constant = self._fixed and not getattr(matrix, "requires_grad", False)
@@ -138,6 +143,8 @@ class CsrMatrix:
                 self._picks = rows * self._columns + self._col_indices
             else:
                 inputs.check_gradient_order(matrix)
+        if dtype is not None or device is not None:
+            vars(self).update(vars(self.to(dtype=dtype, device=device)))
 
     @torch.jit.unused
     def _fix(self) -> None:
@@ -166,7 +173,11 @@ class CsrMatrix:
 
     def _with(self, values: Tensor, transposed: bool) -> "CsrMatrix":
         matrix = CsrMatrix(
-            None, (self._crow_indices, self._col_indices, values, self._columns), transposed
+            None,
+            None,
+            None,
+            (self._crow_indices, self._col_indices, values, self._columns),
+            transposed,
         )
         matrix._fixed = self._fixed
         matrix._order = self._order
@@ -234,10 +245,26 @@ class CsrMatrix:
         )
 
     def matmul(self, x: Tensor) -> Tensor:
-        """`A @ x`, for x of shape `[n]` or `[n, k]`.
+        """`A @ x`, for x of shape `[n]` or `[..., n, k]`.
 
         TorchScript and `torch.compile(fullgraph=True)` know `@` only for tensors, and need this.
         """
+        if x.dim() <= 2:
+            return self._times(x)
+        columns = x.movedim(-2, 0)
+        shape = [self.size(0)] + list(columns.shape[1:])  # noqa: RUF005
+        return self._times(columns.flatten(1)).reshape(shape).movedim(0, -2)
+
+    def rmatmul(self, x: Tensor) -> Tensor:
+        """`x @ A`, for x of shape `[..., rows]`."""
+        if x.dim() == 0 or x.size(-1) != self.size(0):
+            raise RuntimeError(f"x must have shape [..., {self.size(0)}], got {list(x.shape)}")
+        if x.dim() == 1:
+            return self.T._times(x)
+        shape = list(x.shape[:-1]) + [self.size(1)]  # noqa: RUF005
+        return self.T._times(x.flatten(0, -2).t()).t().reshape(shape)
+
+    def _times(self, x: Tensor) -> Tensor:
         single = self._single
         if single is not None and x.is_floating_point() and x.dtype != torch.float64:
             return self._product(single, x.float()).to(x.dtype)
@@ -245,6 +272,9 @@ class CsrMatrix:
 
     def __matmul__(self, x: Tensor) -> Tensor:
         return self.matmul(x)
+
+    def __rmatmul__(self, x: Tensor) -> Tensor:
+        return self.rmatmul(x)
 
     def matmul_into(self, y: Tensor, x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
         """Sets y to `alpha * A @ x + beta * y`, and returns it. With a beta of 0, y is not read.
@@ -304,6 +334,65 @@ class CsrMatrix:
         if not torch.jit.is_scripting():
             matrix._constant = self._fixed and not values.requires_grad and is_eager(values)
         return matrix
+
+    @torch.jit.unused
+    def _in_csr_order(self, entries: Tensor) -> Tensor:
+        """A copy, also of the transpose's."""
+        return (
+            entries[self._col_indices.argsort(stable=True)] if self._transposed else entries.clone()
+        )
+
+    @torch.jit.unused
+    def crow_indices(self) -> Tensor:
+        """`[rows + 1]`, int64. This and the next two are copies, in CSR order."""
+        if not self._transposed:
+            return self._crow_indices.to(torch.int64, copy=True)
+        rows = self._col_indices.sort().values.long()
+        return torch.searchsorted(rows, torch.arange(self.size(0) + 1, device=rows.device))
+
+    @torch.jit.unused
+    def col_indices(self) -> Tensor:
+        """`[nnz]`, int64."""
+        if not self._transposed:
+            return self._col_indices.to(torch.int64, copy=True)
+        return self._in_csr_order(inputs.rows_of(self._crow_indices, self.nnz))
+
+    @torch.jit.unused
+    def values(self) -> Tensor:
+        """`[nnz]`, differentiable."""
+        return self._in_csr_order(self._current_values())
+
+    @torch.jit.unused
+    def diagonal(self) -> Tensor:
+        """`[min(rows, columns)]`, differentiable. Repeated entries add up."""
+        rows = inputs.rows_of(self._crow_indices, self.nnz)
+        values = self._current_values().where(rows == self._col_indices, 0)
+        ones = values.new_ones(self._columns)
+        return csr_spmv(self._crow_indices, self._col_indices, values, ones, False)[
+            : min(self.shape)
+        ]
+
+    @torch.jit.unused
+    def to_linear_operator(self) -> Any:
+        """For SciPy's solvers. Each product copies its NumPy arrays to the device and back."""
+        from scipy.sparse.linalg import LinearOperator
+
+        wide = torch.promote_types(self.dtype, torch.float32)
+
+        @torch.no_grad()
+        def product(matrix: CsrMatrix, x: Any) -> Any:
+            if x.dtype.kind == "c":
+                return product(matrix, x.real) + 1j * product(matrix, x.imag)
+            return (
+                (matrix @ torch.tensor(x.copy(), dtype=self.dtype, device=self.device))
+                .to("cpu", wide)
+                .numpy()
+            )
+
+        forward, back = partial(product, self), partial(product, self.T)
+        return LinearOperator(
+            tuple(self.shape), forward, back, forward, str(wide).removeprefix("torch."), back
+        )
 
     @torch.jit.unused
     def to(self, *args: Any, **kwargs: Any) -> "CsrMatrix":

@@ -41,20 +41,38 @@ def box_sum(table: Tensor, boxes: Tensor, check: bool = True, padded: bool = Fal
     return torch.ops.torch_ops.box_sum(table, boxes, check, padded)
 
 
-def box_filter(image: Tensor, kernel_size: int | tuple[int, int] | list[int]) -> Tensor:
-    """The mean over a window centred on each pixel. At the borders only pixels inside count.
+def box_filter(
+    image: Tensor,
+    kernel_size: int | tuple[int, int] | tuple[int, int, int] | list[int],
+    border: str = "inside",
+) -> Tensor:
+    """The mean over a window centred on each pixel.
 
     Args:
-        image: `[..., H, W]`, of any type that `integral_image` takes.
-        kernel_size: one size, or height and width. An even one reaches further up or left.
+        image: `[..., H, W]` or `[..., D, H, W]`, of any type that `integral_image` takes.
+        kernel_size: one size, or height and width, or for a volume depth, height and width. An even
+            one reaches further toward index 0.
+        border: "inside" counts only the image's pixels. "zeros", "reflect", "replicate" and
+            "circular" pad as `F.pad` does, and "symmetric" as `numpy.pad`.
 
     Returns:
-        `[..., H, W]`, of the image's type if that is a float, and otherwise float32.
+        The image's shape, of its type if that is a float, and otherwise float32.
     """
     if not torch.jit.is_scripting():
-        return torch.ops.torch_ops.box_filter(image, sizes_of(kernel_size, "kernel_size", 2))
-    if isinstance(kernel_size, int):
-        return torch.ops.torch_ops.box_filter(image, [kernel_size, kernel_size])
-    if isinstance(kernel_size, tuple):
-        return torch.ops.torch_ops.box_filter(image, list(kernel_size))
-    return torch.ops.torch_ops.box_filter(image, kernel_size)
+        sizes = sizes_of(kernel_size, "kernel_size", 2)
+    elif isinstance(kernel_size, int):
+        sizes = [kernel_size, kernel_size]
+    elif isinstance(kernel_size, list):
+        sizes = kernel_size
+    else:
+        sizes = _listed(kernel_size)
+    return torch.ops.torch_ops.box_filter(image, sizes, border)
+
+
+def _listed(sizes: tuple[int, int] | tuple[int, int, int]) -> list[int]:
+    """For TorchScript, which has to know a tuple's length."""
+    if torch.jit.isinstance(sizes, tuple[int, int]):
+        return list(sizes)
+    if torch.jit.isinstance(sizes, tuple[int, int, int]):
+        return list(sizes)
+    return []

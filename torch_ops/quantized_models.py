@@ -44,7 +44,7 @@ def quantize_model(
 
     Args:
         bits, activations: see `QuantizedLinear`.
-        group_size: likewise, but by default 64 for 4 bits.
+        group_size: likewise, but by default 32 for 4 bits.
         zero_points: by default only for 4 bits.
         skip: names of modules to leave, with all that they hold.
     """
@@ -52,7 +52,7 @@ def quantize_model(
         raise TypeError(
             "model must hold its linear layers. For one, use QuantizedLinear.from_float"
         )
-    group_size = 64 if group_size is None and bits == 4 else group_size
+    group_size = 32 if group_size is None and bits == 4 else group_size
     checked_format(bits, group_size, activations)
     has_zero_points = bits == 4 if zero_points is None else zero_points
     report = QuantizationReport(_bytes_of(model))

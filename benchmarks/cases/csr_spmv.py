@@ -57,7 +57,7 @@ def gathering(matrix: Tensor, values: Tensor, x: Tensor) -> dict[str, Call]:
     return {"`index_add_`": twin}
 
 
-@case("CsrMatrix.matmul", "CsrMatrix.__matmul__", "CsrMatrix.T")
+@case("CsrMatrix.matmul", "CsrMatrix.__matmul__", "CsrMatrix.T", "nn.SparseMatrix")
 def planned(draw: Draw) -> Case:
     matrix, x = operands(draw, draw.size)
     a = CsrMatrix(matrix)
@@ -65,12 +65,46 @@ def planned(draw: Draw) -> Case:
         "CsrMatrix.matmul": partial(a.matmul, x),
         "CsrMatrix.__matmul__": lambda: a @ x,
         "CsrMatrix.T": lambda: a.T @ x,
+        "nn.SparseMatrix": partial(torch_ops.nn.SparseMatrix(a), x),
     }
     if draw.name.endswith("T"):  # as we keep the transposed structure, so may torch
         matrix = matrix.t().to_sparse_csr()
     twins = products(matrix, x)
     both = twins | gathering(matrix, matrix.values(), x)
     return Case(calls[draw.name], twins, (x,), backward_twins=both, dtype=x.dtype)
+
+
+@case("CsrMatrix.rmatmul")
+def from_the_left(draw: Draw) -> Case:
+    matrix, x = operands(draw, draw.size, (torch.float32, torch.float64))
+    rows = x.t().contiguous()
+    return Case(partial(CsrMatrix(matrix).rmatmul, rows), {SPARSE: lambda: rows @ matrix})
+
+
+@case(*(f"CsrMatrix.{name}" for name in ("crow_indices", "col_indices", "values", "diagonal")))
+def contents(draw: Draw) -> Case:
+    matrix, _ = operands(draw, draw.size, (torch.float32, torch.float64))
+    name = draw.name.removeprefix("CsrMatrix.")
+    crow, col, values = parts(matrix)
+
+    def twin() -> Tensor:
+        if name != "diagonal":
+            part = getattr(matrix, name)()
+            return part.clone() if name == "values" else part.to(torch.int64, copy=True)
+        rows = rows_of(crow, len(col))
+        return values.new_zeros(len(crow) - 1).index_add_(0, rows, values * (rows == col))
+
+    return Case(getattr(CsrMatrix(matrix), name), {SPARSE: twin})
+
+
+@case("CsrMatrix.to_linear_operator")
+def for_scipy(draw: Draw) -> Case:
+    matrix, x = operands(draw, draw.size, (torch.float32, torch.float64))
+    operator, array = CsrMatrix(matrix).to_linear_operator(), x.detach().cpu().numpy()
+    return Case(
+        lambda: torch.from_numpy(operator @ array),
+        {SPARSE: lambda: (matrix @ torch.from_numpy(array).to(x.device)).cpu()},
+    )
 
 
 @case("csr_spmv", "CsrMatrix.with_values")

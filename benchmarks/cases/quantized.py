@@ -117,13 +117,17 @@ def symmetric(x: Tensor, largest: int = 127) -> tuple[Tensor, Tensor]:
     return (x / scale).round().to(torch.int8), scale
 
 
-@case("nn.QuantizedLinear.from_float")
+@case("nn.QuantizedLinear.from_float", "quantize_model")
 def from_float(draw: Draw) -> Case:
     outputs, inputs = draw.matrix_shape()
     dtype = draw.noted(torch.float32, torch.bfloat16)
     linear = torch.nn.Linear(inputs, outputs, bias=False, device=draw.device, dtype=dtype)
 
     def ours() -> tuple[Tensor, Tensor]:
+        model: Any = torch.nn.Sequential(linear)
+        if draw.name == "quantize_model":
+            torch_ops.quantize_model(model)
+            return model[0].weight, model[0].scale
         quantized = torch_ops.nn.QuantizedLinear.from_float(linear)
         return quantized.weight, quantized.scale
 

@@ -1,4 +1,5 @@
-// box_filter, as two passes that each slide a window down the rows and store the result transposed.
+// Sums over windows, as two passes that each slide one down the rows and store the result
+// transposed.
 #include "common/checks.h"
 #include "common/registration.h"
 #include "integral_image/ops.h"
@@ -38,16 +39,6 @@ Tensor window_sum_op(const Tensor& image, c10::IntArrayRef reach, bool mean) {
   return out.to(type);
 }
 
-// An even window reaches one pixel further up and left, as OpenCV's does.
-Tensor box_filter_op(const Tensor& image, c10::IntArrayRef kernel_size) {
-  TORCH_CHECK((kernel_size.size() == 1 || kernel_size.size() == 2) && kernel_size.front() > 0 &&
-                  kernel_size.back() > 0,
-              "kernel_size must be one positive size, or a height and a width, got ", kernel_size);
-  const int64_t height = kernel_size.front();
-  const int64_t width = kernel_size.back();
-  return call::window_sum(image, {height / 2, (height - 1) / 2, width / 2, (width - 1) / 2}, true);
-}
-
 }  // namespace
 
 Tensor call::window_sum(const Tensor& image, c10::IntArrayRef reach, bool mean) {
@@ -56,8 +47,6 @@ Tensor call::window_sum(const Tensor& image, c10::IntArrayRef reach, bool mean) 
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
-  define_composite(library, "box_filter(Tensor image, int[2] kernel_size) -> Tensor",
-                   &box_filter_op);
   define(library, "_window_sum(Tensor image, int[] reach, bool mean) -> Tensor", &window_sum_op);
 }
 

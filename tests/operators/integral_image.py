@@ -24,6 +24,17 @@ def box_filter(image: Tensor):
     return torch_ops.box_filter(image, (3, 6))
 
 
+def replicated_volume(image: Tensor):
+    return torch_ops.box_filter(image, (2, 3, 3), "replicate")
+
+
+def pooled_volume(image):
+    if image.numel() == 0:
+        return image
+    padded = torch.nn.functional.pad(image[None], (1, 1, 1, 1, 1, 0), "replicate")
+    return padded.unfold(-3, 2, 1).unfold(-3, 3, 1).unfold(-3, 3, 1).mean((-3, -2, -1))[0]
+
+
 BAD_IMAGES = {
     r"image must have shape \[..., H, W\]": lambda x: {"image": x["image"].flatten()},
     "image must have dtype .* got complex64": lambda x: {"image": x["image"].cfloat()},
@@ -76,6 +87,15 @@ OPERATORS = [
         partial(references.box_filter, height=3, width=6),
         ops.box_filter.default,
         [3, 6],
+    ),
+    Operator(
+        name="replicated_volume",
+        sample=lambda size: {"image": randn(3, size, size + 2)},
+        call=replicated_volume,
+        reference=pooled_volume,
+        raw=lambda image: (ops.box_filter.default, (image, [2, 3, 3], "replicate")),
+        payload=("image",),
+        bad={r"shape \[..., D, H, W\] beside three": lambda x: {"image": x["image"][0]}},
     ),
     Operator(
         name="box_sum",

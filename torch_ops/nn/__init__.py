@@ -9,6 +9,7 @@ from torch_ops.nn.continuous_conv import (
 from torch_ops.nn.csr_spmv import SparseLinear
 from torch_ops.nn.integral_image import BoxFilter, IntegralImage
 from torch_ops.nn.quantized import QuantizedLinear
+from torch_ops.nn.sparse_matrix import SparseMatrix
 
 __all__ = [
     "BoxFilter",
@@ -20,4 +21,5 @@ __all__ = [
     "MomentumConservingConv",
     "QuantizedLinear",
     "SparseLinear",
+    "SparseMatrix",
 ]

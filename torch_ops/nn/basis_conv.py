@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ from torch_ops.nn.continuous_conv import (
 
 
 def _inverse_radii(diameters: Tensor, unit: float, neighbors: Neighbors, like: Tensor) -> Tensor:
-    """2 / (extent unit), to multiply `like`, `[E, D]`. It is NaN for an extent that is not positive."""
+    """2 / (extent unit), to multiply `like`, `[E, D]`. It is NaN unless the extent is positive."""
     rows, shape = neighbors.row_splits.size(0) - 1, list(diameters.shape)
     if diameters.dim() == 1:
         diameters = diameters.unsqueeze(1)
@@ -199,7 +200,7 @@ class KPConv(_BasisConvBase):
             raise ValueError(f"dimensions must be 1, 2 or 3, got {dimensions}")
         if isinstance(kernel_points, Sequence) or getattr(kernel_points, "ndim", 0) > 0:
             points = torch.as_tensor(kernel_points, dtype=torch.float64, device="cpu").detach()
-        elif 1 <= (count := whole(kernel_points, "kernel_points")) <= 1024:
+        elif 1 <= (count := whole(cast(int, kernel_points), "kernel_points")) <= 1024:
             points = 1.5 * influence * spread_points(count, dimensions or 3, whole(seed, "seed"))
         else:
             raise ValueError(f"kernel_points must be from 1 to 1024, got {count}")

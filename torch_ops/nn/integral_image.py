@@ -1,12 +1,15 @@
 """Integral image and box filter layers. Neither has parameters."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_ops._arguments import sizes_of
 from torch_ops.integral_image import box_filter, integral_image
+
+_BORDERS = ("inside", "zeros", "reflect", "replicate", "circular", "symmetric")
 
 
 class IntegralImage(torch.nn.Module):
@@ -30,20 +33,28 @@ class IntegralImage(torch.nn.Module):
 
 
 class BoxFilter(torch.nn.Module):
-    """`torch_ops.box_filter` with a fixed `kernel_size`: one size, or height and width."""
+    """`torch_ops.box_filter` with fixed options."""
 
-    def __init__(self, kernel_size: int | Sequence[int]) -> None:
+    def __init__(self, kernel_size: int | Sequence[int], border: str = "inside") -> None:
         super().__init__()
         size = sizes_of(kernel_size, "kernel_size", 2)
-        if len(size) != 2 or min(size) < 1:
+        if len(size) not in (2, 3) or min(size) < 1:
             raise ValueError(
-                f"kernel_size must be one positive size, or a height and a width, got {kernel_size}"
+                "kernel_size must be one positive size, or a height and a width, with or without "
+                f"a depth before them, got {kernel_size}"
             )
-        self.kernel_size = (size[0], size[1])
+        if border not in _BORDERS:
+            raise ValueError(f"border must be one of {', '.join(_BORDERS)}, got {border!r}")
+        self.kernel_size = tuple(size)
+        self.border = border
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"border": "inside", **state})  # format version 1 has none
 
     def extra_repr(self) -> str:
-        return f"kernel_size={self.kernel_size}"
+        border = "" if self.border == "inside" else f", border={self.border!r}"
+        return f"kernel_size={self.kernel_size}{border}"
 
     def forward(self, image: Tensor) -> Tensor:
-        """`[..., H, W]` to the means of its windows."""
-        return box_filter(image, self.kernel_size)
+        """The means of its windows."""
+        return box_filter(image, list(self.kernel_size), self.border)

@@ -12,6 +12,8 @@ namespace {
 
 using namespace layer;
 
+constexpr int kHopperThreads = kThreads + 128;  // with a warpgroup for the loads
+
 struct Params {
   CUtensorMap x_map, weight_map;  // on Hopper
   WeightProduct p;
@@ -25,16 +27,15 @@ constexpr bool kHasWgmma = true;
 // One thread keeps the stages filled, by TMA.
 template <class S>
 struct Ring {
-  static constexpr int kStages = S::stages(true), kTeams = S::teams(true);
+  static constexpr int kStages = S::stages(true);
   const Params& params;
   const Place& at;
   char* stages;
-  Pipeline<kStages>& pipeline = *reinterpret_cast<Pipeline<kStages>*>(
-      stages + kStages * S::kStageBytes + S::tables_bytes(true));
+  Pipeline<kStages>& pipeline =
+      *reinterpret_cast<Pipeline<kStages>*>(stages + kStages * S::kStageBytes + S::kTablesBytes);
 
   __device__ void load(int first, int last) const {
-    for (int n = first;
-         threadIdx.x == kTeams * kTeamThreads && n < last && at.begin + n * S::kDepth < at.end;
+    for (int n = first; threadIdx.x == kThreads && n < last && at.begin + n * S::kDepth < at.end;
          ++n) {
       const int column = at.begin + n * S::kDepth;
       const uint32_t stage = shared_address(stages) + n % kStages * S::kStageBytes;
@@ -56,14 +57,14 @@ struct Ring {
   template <class Prepare>
   __device__ bool start(const Prepare& prepare) const {
     constexpr int kEarly = 2;
-    pipeline.start(kTeams * kWarps);
-    const bool multiplies = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) < kTeams * kWarps;
+    pipeline.start(kWarps);
+    const bool multiplies = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) < kWarps;
     multiplies ? prepare() : load(0, kEarly);
     __syncthreads();
     if (multiplies) {
-      if (kTeams == 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     } else {
-      if (kTeams == 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
       load(kEarly, 1 << 30);
     }
     return multiplies;
@@ -101,7 +102,7 @@ struct Ring {
       const char* from = static_cast<const char*>(data) + first_row * pitch +
                          (own < at.end ? own * int64_t{kBits} / 8 : 0);
 #pragma unroll
-      for (int down = 0; down < kRows; down += kTeamThreads * 16 / kBytes) {
+      for (int down = 0; down < kRows; down += kThreads * 16 / kBytes) {
         const int row = down + threadIdx.x / (kBytes / 16);
         if (row < kRows && row < rows)
           copy_async(tile + in_tile<kBytes>(row, byte), from + row * pitch, own < at.end);
@@ -161,18 +162,16 @@ __device__ void multiply(Sums<S>& sums, const Fragment (&a)[kSteps], uint32_t st
   }
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   wgmma_commit();
-  S::kIsExact || S::teams(true) > 1 ? wgmma_wait_all(sums) : wgmma_wait<1>();
+  S::kIsExact ? wgmma_wait_all(sums) : wgmma_wait<1>();
 #endif
 }
 
 // One batch of the weight is widened while the tensor cores have the one before.
 template <class S>
-__device__ void add_stage(Sums<S>& totals, const char* stage, const Scales<S>& scales, int column,
-                          int team) {
-  constexpr int kBatch = S::kIsExact ? kChunk : S::kDepth / 2, kTeams = S::teams(kHasWgmma);
+__device__ void add_stage(Sums<S>& totals, const char* stage, const Scales<S>& scales, int column) {
+  constexpr int kBatch = S::kIsExact ? kChunk : S::kDepth / 2;
 #pragma unroll
-  for (int batch = 0; batch < S::kDepth / kBatch; batch += kTeams) {
-    const int first = (batch + team % unsigned{kTeams}) * kBatch;
+  for (int first = 0; first < S::kDepth; first += kBatch) {
     Fragment a[kBatch / 16];
     typename S::Factors factors;
 #pragma unroll
@@ -240,8 +239,7 @@ __device__ void multiply_block(const Params& params) {
 
   const Ring<S> ring{params, at, shared};
   auto* tables = reinterpret_cast<typename S::Table*>(shared + ring.kStages * S::kStageBytes);
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
-  Scales<S> scales(p, at, tables[warp]);
+  Scales<S> scales(p, at, tables[threadIdx.x / kWarp % kWarps]);
   float biases[2] = {};
   const auto prepare = [&] {
     scales.start(at.begin);
@@ -258,24 +256,10 @@ __device__ void multiply_block(const Params& params) {
     if (n > 0) scales.fill(column);
 #pragma unroll 1
     for (const int end = min(at.end, column + window); column < end; column += S::kDepth)
-      add_stage<S>(sums, ring.next(n++), scales, column, warp / kWarps);
+      add_stage<S>(sums, ring.next(n++), scales, column);
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     wgmma_wait_all(sums);
 #endif
-  }
-  if constexpr (S::teams(kHasWgmma) > 1) {
-    // The second team hands its sums over in its tables.
-    static_assert(kWarp * sizeof(sums) <= sizeof(*tables));
-    float* handed = reinterpret_cast<float*>(tables[kWarps + warp % kWarps]) + lane_id();
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < S::kWidth / 2; ++i) {
-      if (warp >= kWarps) handed[i * kWarp] = sums[i];
-    }
-    asm volatile("bar.sync 1, %0;" ::"n"(2 * kTeamThreads) : "memory");
-    if (warp >= kWarps) return;
-#pragma unroll
-    for (int i = 0; i < S::kWidth / 2; ++i) sums[i] += handed[i * kWarp];
   }
   if (params.partial == nullptr)
     return store(p, at, sums, scales, static_cast<typename S::Value*>(p.out), biases);
@@ -283,7 +267,7 @@ __device__ void multiply_block(const Params& params) {
 }
 
 template <class S>
-__global__ void __launch_bounds__(S::threads(kHasWgmma), 1)
+__global__ void __launch_bounds__(kHasWgmma ? kHopperThreads : kThreads, 1)
     layer_kernel(const __grid_constant__ Params params) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (S::kWidth <= widest_block(S::kIsExact, kHasWgmma)) multiply_block<S>(params);
@@ -342,10 +326,10 @@ void run(const CudaContext& context, const WeightProduct& p, const LayerPlan& pl
         tensor_map(p.weight.data, p.weight.rows, bytes, bytes, kLayerOutputs, S::kRowBytes);
   }
   constexpr size_t kRingBytes = 128;
-  const Grid grid{ceil_div(p.weight.rows, kLayerOutputs) * slices * ceil_div(p.rows, kWidth),
-                  S::threads(is_hopper),
-                  S::stages(is_hopper) * S::kStageBytes + S::tables_bytes(is_hopper) +
-                      (is_hopper ? kRingBytes : 0)};
+  const Grid grid{
+      ceil_div(p.weight.rows, kLayerOutputs) * slices * ceil_div(p.rows, kWidth),
+      is_hopper ? kHopperThreads : kThreads,
+      S::stages(is_hopper) * S::kStageBytes + S::kTablesBytes + (is_hopper ? kRingBytes : 0)};
   launch(context, layer_kernel<S>, grid, params);
   if (slices > 1)
     launch_dependent(context, add_slices_kernel<T>, {ceil_div(count, 256), 256}, params.partial,

@@ -13,8 +13,8 @@
 
 namespace torch_ops::quantized::layer {
 
-constexpr int kWarps = kLayerOutputs / 16;  // in a team, which covers all outputs of a block
-constexpr int kTeamThreads = kWarps * kWarp;
+constexpr int kWarps = kLayerOutputs / 16;  // that multiply
+constexpr int kThreads = kWarps * kWarp;
 constexpr int kChunk = 32;  // columns that surely share a group
 
 template <class T, int kBits_, int kWidth_>
@@ -40,27 +40,16 @@ struct Shape {
   using Factors = Pack<uint32_t, kIsExact ? 4 : 2>;
   using Table = Factors[8][kWarp + 1];  // a warp's, for 32 groups
 
-  // Few rows of 4 bits are bound by the widening, so two teams each take half of a stage.
-  TORCH_OPS_HD static constexpr int teams(bool has_wgmma) {
-    return has_wgmma && kDepth == kLayerColumns ? 2 : 1;
-  }
-  // With wgmma, one more warp loads. It is a whole warpgroup where the others need its registers.
-  TORCH_OPS_HD static constexpr int threads(bool has_wgmma) {
-    return teams(has_wgmma) * kTeamThreads + (!has_wgmma         ? 0
-                                              : teams(true) == 1 ? 4 * kWarp
-                                                                 : kWarp);
-  }
-  TORCH_OPS_HD static constexpr int tables_bytes(bool has_wgmma) {
-    return teams(has_wgmma) * kWarps * sizeof(Table);
-  }
+  static constexpr int kTablesBytes = kWarps * sizeof(Table);
+
   TORCH_OPS_HD static constexpr int stages(bool has_wgmma) {
-    return lesser(8, ((has_wgmma ? 225 : 98) * 1024 - tables_bytes(has_wgmma)) / kStageBytes);
+    return lesser(8, ((has_wgmma ? 225 : 98) * 1024 - kTablesBytes) / kStageBytes);
   }
 };
 
 // The first of a lane's two outputs, within its block.
 __device__ inline int own_output() {
-  return threadIdx.x % kTeamThreads / 4 * 2;
+  return threadIdx.x / 4 * 2;
 }
 
 // Where a block works.
