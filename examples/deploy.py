@@ -1,4 +1,4 @@
-"""A model that uses all five families, saved with TorchScript for the program in cpp/."""
+"""A model that uses all five families, compiled or scripted for the programs in cpp/."""
 
 import argparse
 from pathlib import Path
@@ -27,14 +27,34 @@ class Model(torch.nn.Module):
         return self.quantized(self.sparse((local + scene / 16).tanh()))
 
 
+def compile_package(model: Model, device: str, path: Path) -> None:
+    inputs = torch.rand(60, 3, device=device), torch.rand(8, 9, 12, device=device)
+    free = torch.export.Dim.DYNAMIC
+    with torch.no_grad():
+        program = torch.export.export(
+            model.to(device), inputs, dynamic_shapes=({0: free}, {1: free, 2: free})
+        )
+        torch._inductor.aoti_compile_and_package(program, package_path=str(path))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path("output/model.pt"))
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path("output/model.pt2"),
+        help="NAME.pt2 for AOTInductor, or another name for TorchScript",
+    )
+    parser.add_argument("--device", default="cpu", help="for which a package is compiled")
     args = parser.parse_args()
-    if not hasattr(torch.jit, "script"):
-        parser.error(f"torch {torch.__version__} cannot write TorchScript. Save with torch 2.11")
     args.output.parent.mkdir(parents=True, exist_ok=True)
-    torch.jit.script(Model()).save(str(args.output))
+    torch.manual_seed(0)
+    if args.output.suffix == ".pt2":
+        compile_package(Model(), args.device, args.output)
+    elif hasattr(torch.jit, "script"):
+        torch.jit.script(Model()).save(str(args.output))
+    else:
+        parser.error(f"torch {torch.__version__} cannot write TorchScript. End --output in .pt2")
     print(f"saved {args.output}")
 
 

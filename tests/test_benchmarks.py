@@ -22,7 +22,7 @@ from results import COPY, Results, Row
 # These describe the library or an object, and compute nothing.
 NO_WORK = {
     *("include_path", "kernel_choices", "library_path", "nn", "pyg", "Neighbors"),
-    "QuantizationReport",
+    *("QuantizationReport", "cmake_prefix_path"),
     *(f"CsrMatrix.{name}" for name in ("shape", "size", "nnz", "dtype", "device")),
     *(
         f"Neighbors.{name}"

@@ -8,7 +8,9 @@ import shutil
 import pytest
 import torch
 
-from torch_ops import _cache, _library, _machine
+from torch_ops import _build, _cache, _library, _machine, library_path
+
+KNOWN = " ".join(f"compute_{n}" for n in (75, 80, 86, 89, 90, 100, 120))
 
 
 @pytest.fixture
@@ -32,7 +34,7 @@ def machine(tmp_path, monkeypatch):
 
 def test_architectures(machine, monkeypatch):
     assert _machine.buildable_architectures() == ""
-    machine("nvcc", "Cuda compilation tools, release 13.2, V13.2.1")
+    machine("nvcc", "Cuda compilation tools, release 13.2, V13.2.1 " + KNOWN)
     assert _machine.buildable_architectures() == _machine.PORTABLE
     machine("nvidia-smi", "9.0\n8.6\n6.1\n9.0")
     assert _machine.buildable_architectures() == "8.6;9.0a"
@@ -42,9 +44,70 @@ def test_architectures(machine, monkeypatch):
     assert _machine.buildable_architectures() == ""
 
 
+@pytest.mark.parametrize(
+    ("listed", "built", "skipped"),
+    [
+        ("7.0 7.5 8.0 8.6 8.9 9.0+PTX", "7.5;8.0;8.6;8.9;9.0a;9.0+PTX", "7.0"),
+        ("Ampere;Hopper", "8.0;8.6+PTX;9.0a;9.0+PTX", None),
+        ("6.1+PTX", "7.5+PTX", "6.1+PTX"),
+        ("8.6 15.0 nonsense", "8.6;8.0+PTX", "nonsense 15.0"),
+        ("9.0+PTX;15.0", "9.0a;9.0+PTX", "15.0"),
+    ],
+)
+def test_lists_as_people_have_them(listed, built, skipped, machine, monkeypatch, capsys):
+    machine("nvcc", f"release 13.0 {KNOWN}")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+    assert _machine.buildable_architectures() == built
+    lines = capsys.readouterr().err.splitlines()
+    assert [line.split(",")[0] for line in lines] == [f"torch_ops: skipping {skipped}"] * bool(
+        skipped
+    )
+
+
+def test_hopper_gets_one_machine_code():
+    codes = [flag.split("code=")[-1] for flag in _build.code_flags("8.0+PTX;9.0a;9.0+PTX")]
+    assert codes == ["sm_80", "compute_80", "sm_90a", "compute_90"]
+
+
+def test_gpus_that_are_too_old_or_too_new(machine):
+    machine("nvcc", f"release 13.0 {KNOWN}")
+    machine("nvidia-smi", "15.0")
+    assert _machine.buildable_architectures() == "8.0+PTX"
+    machine("nvidia-smi", "7.0")
+    with pytest.raises(ImportError, match=r"7\.5 or later, but this machine has 7\.0"):
+        _library._cached()
+
+
+def test_nvcc_from_pip(machine, monkeypatch, tmp_path, capsys):
+    machine("nvidia-smi", "8.0")
+    assert _machine.buildable_architectures() == ""
+    assert 'pip install "cuda-toolkit[nvcc' in capsys.readouterr().err
+    machine("nvcc", "release 11.8")
+    monkeypatch.delenv("CUDA_HOME"), monkeypatch.delenv("CUDA_PATH", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    folder = shutil.copytree(tmp_path / "bin", tmp_path / "nvidia" / "cu13" / "bin")
+    assert _machine.find_nvcc() == folder / "nvcc"
+
+
+def test_an_nvcc_that_is_too_old(machine, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    machine("nvcc", "release 12.4")
+    with pytest.raises(ImportError, match=r"needs nvcc 12\.5 or later"):
+        _library._cached()
+
+
+@pytest.mark.parametrize("size", [0, 30, 1 << 20])
+def test_a_truncated_library_is_compiled_again(size, machine):
+    path = _cache.cached_path("")
+    path.parent.mkdir(parents=True)
+    path.write_bytes(library_path().read_bytes()[:size])
+    with pytest.raises(ImportError, match="did not compile"):
+        _library._cached()
+
+
 def test_an_nvcc_of_another_cuda(machine, monkeypatch):
     machine("nvcc", "Cuda compilation tools, release 11.8, V11.8.89")
-    with pytest.raises(ImportError, match=r"is of CUDA 11\.8\. Install the CUDA 13\.0 toolkit"):
+    with pytest.raises(ImportError, match=r"is of CUDA 11\.8\. Run `pip install .cuda-toolkit"):
         _library._cached()
     monkeypatch.setenv("TORCH_OPS_CUDA", "0")
     assert _machine.buildable_architectures() == ""
@@ -61,7 +124,7 @@ def test_a_node_without_compilers_takes_what_another_built(machine):
     machine("nvidia-smi", "8.0")
     path = _cache.cached_path(_machine.PORTABLE)
     path.parent.mkdir(parents=True)
-    path.touch()
+    path.symlink_to(library_path())
     assert _library._cached() == (path, _machine.PORTABLE)
 
 
@@ -83,7 +146,7 @@ def test_a_file_system_without_locks(machine, monkeypatch):
         raise OSError(errno.ENOSYS, "not implemented")
 
     def compile_nothing(architectures, work, log):
-        (work / "library").touch()
+        (work / "library").symlink_to(library_path())
         return work / "library"
 
     monkeypatch.setattr(_cache.fcntl, "flock", unsupported)

@@ -3,6 +3,7 @@
 from torch_ops._library import include_path, library_path  # isort: skip (the others need it)
 
 from torch_ops import _batching, nn, pyg  # noqa: F401 (it registers rules)
+from torch_ops._cmake import cmake_prefix_path
 from torch_ops.choices import kernel_choices
 from torch_ops.continuous_conv import basis_conv, continuous_conv, continuous_conv_transpose
 from torch_ops.csr_spmv import CsrMatrix, csr_spmv
@@ -39,6 +40,7 @@ __all__ = [
     "batch_to_row_splits",
     "box_filter",
     "box_sum",
+    "cmake_prefix_path",
     "continuous_conv",
     "continuous_conv_transpose",
     "csr_spmv",

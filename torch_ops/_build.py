@@ -4,6 +4,8 @@ As a script it compiles the library into the current folder: `_build.py CSRC ARC
 """
 
 import os
+import platform
+import runpy
 import sys
 from pathlib import Path
 from typing import Any
@@ -40,19 +42,50 @@ def _system_includes() -> list[str]:
     return [f"-isystem{path}" for path in cpp_extension.include_paths()]
 
 
+def code_flags(architectures: str) -> list[str]:
+    """Beside 9.0a, 9.0+PTX is only PTX: Hopper might else take the slower machine code."""
+    names = architectures.replace(".", "").split(";")
+    flags = []
+    for name in names:
+        number = name.removesuffix("+PTX")
+        flags += (
+            [] if f"{number}a" in names else [f"-gencode=arch=compute_{number},code=sm_{number}"]
+        )
+        flags += [] if name == number else [f"-gencode=arch=compute_{number},code=compute_{number}"]
+    return list(dict.fromkeys(flags))
+
+
+def _cuda_extension(name: str, sources: list[str], **options: Any) -> Extension:
+    """With a toolkit of the system, of NVIDIA's wheels, or of conda, activated or not."""
+    nvcc = runpy.run_path(str(Path(__file__).with_name("_machine.py")))["find_nvcc"]()
+    home = nvcc.parents[1]
+    cpp_extension.CUDA_HOME = str(home)
+    os.environ["PATH"] += f"{os.pathsep}{home / 'nvvm' / 'bin'}"
+    if compiler := [word for word in os.environ.get("CXX", "").split() if word[0] != "-"]:
+        options["extra_compile_args"]["nvcc"].append(f"-ccbin={compiler[-1]}")  # not a launcher
+    make: Any = cpp_extension.CUDAExtension
+    extension: Extension = make(name, sources, **options)
+    extension.include_dirs += map(str, home.glob(f"targets/{platform.machine()}-*/include"))
+    # The wheels have no libcudart.so.
+    runtime = f":libcudart.so.{str(torch.version.cuda).split('.')[0]}"
+    extension.libraries = [runtime if x == "cudart" else x for x in extension.libraries]
+    return extension
+
+
 def library(csrc: Path, architectures: str) -> Extension:
     """The operators. Without architectures they are for the CPU alone."""
     cuda = bool(architectures)
-    os.environ["TORCH_CUDA_ARCH_LIST"] = architectures
-
     sources = sorted(csrc.glob("*/**/*.cpp")) + (sorted(csrc.glob("**/*.cu")) if cuda else [])
-    make: Any = cpp_extension.CUDAExtension if cuda else cpp_extension.CppExtension
+    make: Any = _cuda_extension if cuda else cpp_extension.CppExtension
     return make(
         "torch_ops.libtorch_ops",
         [str(source) for source in sources],
         include_dirs=[str(csrc.resolve())],
         define_macros=[("TORCH_OPS_WITH_CUDA", None)] if cuda else [],
-        extra_compile_args={"cxx": CXX_FLAGS + _system_includes(), "nvcc": NVCC_FLAGS},
+        extra_compile_args={
+            "cxx": CXX_FLAGS + _system_includes(),
+            "nvcc": NVCC_FLAGS + (code_flags(architectures) if cuda else []),
+        },
         extra_link_args=["-fopenmp"],
         py_limited_api=True,  # leaves libtorch_python out of the link
     )

@@ -10,6 +10,7 @@ import os
 import platform
 import re
 import shutil
+import struct
 import subprocess
 import sys
 import sysconfig
@@ -18,6 +19,8 @@ from pathlib import Path
 from typing import IO
 
 import torch
+
+from torch_ops._machine import say
 
 PACKAGE = Path(__file__).absolute().parent
 # An installed package carries the sources. In a checkout they lie beside it.
@@ -32,19 +35,28 @@ def sources_digest() -> str:
     return digest.hexdigest()
 
 
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "torch_ops"
+
+
+def is_whole(library: Path) -> bool:
+    """Loading one that a full disk or a copy has cut short would kill the process."""
+    if not library.is_file():
+        return False
+    with library.open("rb") as file:
+        # An ELF file ends with its table of sections.
+        start, size, count = struct.unpack("=40xQ10xHH2x", file.read(64).ljust(64, b"\xff"))
+    return 0 < start + size * count <= library.stat().st_size
+
+
 def cached_path(architectures: str) -> Path:
     """Where the library of these sources, this torch and these GPUs belongs."""
     facts = (torch.version.git_version, torch.version.cuda, platform.machine(), architectures)
     digest = hashlib.sha256(repr((facts, sources_digest())).encode())
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
     name = (
         f"torch{torch.__version__}-{'cuda' if architectures else 'cpu'}-{digest.hexdigest()[:16]}"
     )
-    return home / "torch_ops" / name / "libtorch_ops.so"
-
-
-def _say(message: str) -> None:
-    print(f"torch_ops: {message}", file=sys.stderr, flush=True)
+    return cache_home() / name / "libtorch_ops.so"
 
 
 def _compile(architectures: str, work: Path, log: Path) -> Path:
@@ -65,7 +77,7 @@ def _compile(architectures: str, work: Path, log: Path) -> Path:
         for line in build.stdout or ():
             kept.write(line)
             if step := re.match(rb"\[(\d+)/(\d+)\] ", line):
-                _say(f"compiling, {int(step[1])} of {int(step[2])} files")
+                say(f"compiling, {int(step[1])} of {int(step[2])} files")
     if build.returncode != 0:
         lines = log.read_text(errors="replace").splitlines()
         errors = [line[:300] for line in lines if re.search("error|fatal", line, re.IGNORECASE)]
@@ -81,7 +93,7 @@ def _take(lock: IO[str]) -> bool:
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        _say(f"waiting for another process that compiles into {Path(lock.name).parent}")
+        say(f"waiting for another process that compiles into {Path(lock.name).parent}")
         fcntl.flock(lock, fcntl.LOCK_EX)
     except OSError:
         return False
@@ -91,7 +103,7 @@ def _take(lock: IO[str]) -> bool:
 def compile_into_cache(architectures: str) -> Path:
     """The library's path. Of several processes that start together, one compiles."""
     path = cached_path(architectures)
-    if path.is_file():
+    if is_whole(path):
         return path
     folder = path.parent
     try:
@@ -104,15 +116,15 @@ def compile_into_cache(architectures: str) -> Path:
         ) from error
     with lock:
         is_alone = _take(lock)
-        if path.is_file():
+        if is_whole(path):
             return path
         # A lock may hold on this host only.
         prefix = f"work-{platform.node()}."
         for abandoned in folder.glob(f"{prefix}????????") if is_alone else ():
             shutil.rmtree(abandoned, ignore_errors=True)
         target = f"the GPU architectures {architectures}" if architectures else "the CPU alone"
-        _say(f"compiling for torch {torch.__version__} and {target}, into {folder}")
-        _say("this takes a few minutes, once")
+        say(f"compiling for torch {torch.__version__} and {target}, into {folder}")
+        say("this takes a few minutes, once")
         with tempfile.TemporaryDirectory(prefix=prefix, dir=folder) as work:
             _compile(architectures, Path(work), folder / "build.log").replace(path)
     return path

@@ -7,7 +7,14 @@ import torch
 import torch.compiler.config
 
 from torch_ops import _machine
-from torch_ops._cache import PACKAGE, SOURCES, cached_path, compile_into_cache, sources_digest
+from torch_ops._cache import (
+    PACKAGE,
+    SOURCES,
+    cached_path,
+    compile_into_cache,
+    is_whole,
+    sources_digest,
+)
 
 
 class Library(NamedTuple):
@@ -23,6 +30,8 @@ def _installed() -> Library | None:
         return None
     # torch's C++ interface changes between releases, and a mismatch can load and then crash.
     if built.torch != str(torch.__version__) or built.cuda not in ("", torch.version.cuda):
+        return None
+    if not is_whole(PACKAGE / "libtorch_ops.so"):
         return None
     gains_cuda = (
         not built.cuda
@@ -43,11 +52,13 @@ def _cached() -> Library:
     if _machine.find_nvcc() is not None or not wanted:
         candidates = [wanted]
     else:
-        candidates = [wanted, _machine.PORTABLE, ""]
+        candidates = [wanted, _machine.PORTABLE, _machine.BEFORE_BLACKWELL, ""]
     for architectures in candidates:
-        if (path := cached_path(architectures)).is_file():
+        if is_whole(path := cached_path(architectures)):
             return Library(path, architectures)
-    architectures = _machine.buildable_architectures()
+    architectures = _machine.buildable_architectures(lambda message: None)
+    if not is_whole(cached_path(architectures)):
+        _machine.buildable_architectures()  # tells what it leaves out
     return Library(compile_into_cache(architectures), architectures)
 
 

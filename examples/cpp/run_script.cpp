@@ -1,4 +1,4 @@
-// Loads the model that deploy.py saves, and trains it for a few steps, with no Python.
+// Loads a model that deploy.py has scripted, and trains it for a few steps, with no Python.
 #include <torch/script.h>
 #include <torch_ops.h>
 
@@ -6,7 +6,7 @@
 
 int main(int count, char** arguments) try {
   if (count < 2 || count > 3) {
-    std::cerr << "usage: run_model MODEL [cpu|cuda]\n";
+    std::cerr << "usage: run_script MODEL [cpu|cuda]\n";
     return 2;
   }
   torch_ops::initialize();
