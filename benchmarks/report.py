@@ -142,7 +142,8 @@ def introduction(results: Results) -> str:
     absent = "Peers that were recorded on an H100 are left out, and may be faster."
     return paragraph(
         page.INTRODUCTION,
-        f"All is from one run with {hardware}.",
+        f"The run had {hardware}.",
+        f"The CPU's rows are from {machine['apart']}." if "apart" in machine else "",
         page.GPU_METHOD,
         "" if results.recorded_peers() else absent,
     )
@@ -195,10 +196,18 @@ def write(results: Results, folder: Path) -> None:
 
 
 def joined(parts: list[Results]) -> Results:
-    """A run that was made in parts. A table that ran again replaces its earlier rows."""
-    whole = Results(parts[0].machine)
+    """A run that was made in parts. A table that ran again replaces its earlier rows.
+
+    Later parts may come from a machine without a GPU, if the first has no rows of the CPU.
+    """
+    whole = Results(dict(parts[0].machine))
     for part in parts:
-        if part.machine != whole.machine:
+        if not part.machine["card"] and all(row.device == "cuda" for row in parts[0].rows):
+            whole.machine["apart"] = "torch {torch} on {threads} threads of {cpu}".format(
+                **part.machine
+            )
+
+        elif part.machine != parts[0].machine:
             raise SystemExit(f"the files are not of one run: {whole.machine}, {part.machine}")
         again = {(row.device, row.table) for row in part.rows}
         whole.rows = [row for row in whole.rows if (row.device, row.table) not in again] + part.rows
