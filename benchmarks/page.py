@@ -39,7 +39,8 @@ WIDE_METHOD = f"""
 shapes, types and layouts. Calls are eager and back to back, by the wall clock, with checks that
 wait for the GPU turned off where they can be. A row's floor is the time of plain torch that gives
 the same result, or for one pass over memory {COPY_FLOOR} times a copy of its bytes if that is less.
-It is behind from {MARGIN} times its floor on. A run takes as many rows as fit in its time. A function is listed once for each device.
+It is behind from {MARGIN} times its floor on. A run takes as many rows as fit in its time.
+A function is listed once for each device.
 """
 
 SECTIONS = (

@@ -164,7 +164,7 @@ def draw(results: Results, lines: list[Line], path: Path) -> None:
             fontsize=9,
         )
     ratios = [1, *(line.speed_up for line in lines)]
-    low, high = min(ratios) / 1.3, max(ratios) * 9
+    low, high = min(ratios) / 1.3, max(ratios) * 60
     axes.set(xscale="log", xlim=(low, high), ylim=(len(lines) - 0.4, -0.6))
     ticks = [step * 10.0**power for power in range(-3, 4) for step in (1, 2, 5)]
     ticks = [tick for tick in ticks if low <= tick <= high]

@@ -43,7 +43,7 @@ def _system_includes() -> list[str]:
 
 
 def code_flags(architectures: str) -> list[str]:
-    """Beside 9.0a, 9.0+PTX is only PTX: Hopper might else take the slower machine code."""
+    """Beside 9.0a, 9.0+PTX is only PTX, or Hopper might take the slower machine code."""
     names = architectures.replace(".", "").split(";")
     flags = []
     for name in names:

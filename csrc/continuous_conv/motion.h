@@ -31,6 +31,7 @@ struct MovedEdge {
   TORCH_OPS_HD MovedEdge(const Geometry& g, const Edge<A>& edge, int64_t at)
       : q{edge.q.x, edge.q.y, edge.q.z}, scale{edge.scale.x, edge.scale.y, edge.scale.z} {
     if constexpr (kMotions > 0) {
+      // NOLINTNEXTLINE(*-implicit-widening-*)
       const A* motion = static_cast<const A*>(g.motion) + 9 * kMotions * at;
       const auto change = [&](int n) {
         const auto first = Dual<A, 1>::of(0, [&](int) { return motion[n]; });

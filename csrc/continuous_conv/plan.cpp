@@ -169,7 +169,7 @@ SweepPlan plan_sweep(const SweepShape& s, const Chip& chip, const Overrides& ove
     if (fused.lists_rows) plan.rows = s.edges + 1, plan.is_ordered = false;
     // The filter's gradient needs a chunk's patches and values, of whole waves of blocks.
     const int64_t row_bytes =
-        2 * fused.parts * (fused_length(s, 16 * fused.words / fused.parts) + s.outputs);
+        int64_t{2} * fused.parts * (fused_length(s, 16 * fused.words / fused.parts) + s.outputs);
     const int64_t wave = int64_t{fused.block_rows} * chip.multiprocessors;
     const int64_t bytes = s.has_basis ? 270 << 20 : 540 << 20;  // a basis is large itself
     const int64_t most = std::max<int64_t>(64, bytes / row_bytes);

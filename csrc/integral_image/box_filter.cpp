@@ -66,7 +66,7 @@ Tensor plane_means(const Tensor& x, std::array<Span, 2> spans) {
       return static_cast<double>(std::exchange(reach, rest) - rest) / whole.size();
     };
     const double before = cut(span.before), after = cut(span.after);
-    const Tensor near = plane_means(x, spans) * (span.size() / whole.size());
+    Tensor near = plane_means(x, spans) * (span.size() / whole.size());
     if (span.border == Border::Zeros) return near;
     const Tensor wide = x.to(at::kDouble);
     Tensor far =

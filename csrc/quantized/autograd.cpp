@@ -77,7 +77,7 @@ void dequantize_backward(Backward& b) {
 
 // The derivatives of the derived scales by x, [N, groups, group]. Equal extremes share one.
 Tensor scale_slopes(const Call& call, const Tensor& scale) {
-  const Tensor x = in_groups(to_float32(call.tensor("x").detach()), call["group"].toSymInt());
+  Tensor x = in_groups(to_float32(call.tensor("x").detach()), call["group"].toSymInt());
   if (x.sym_size(-1) == 0) return x;
   const auto shares = [&](const Tensor& y) {
     const Tensor is_extreme = y.eq(y.amax(-1, true)).logical_and(y.gt(0)).to(x.scalar_type());

@@ -8,6 +8,8 @@
 
 namespace torch_ops::quantized {
 
+// NOLINTBEGIN(bugprone-macro-parentheses,*-implicit-widening-*,*-crtp-constructor-*)
+
 // The loop over a run. Unrolled, GCC would no longer turn it into vectors.
 #ifdef __CUDACC__
 #define TORCH_OPS_EACH(k, count) _Pragma("unroll") for (int k = 0; k < (count); ++k)
@@ -173,6 +175,7 @@ struct NibbleUnpacker : Between<uint8_t, uint8_t, 2>, Uniform<NibbleUnpacker> {
   }
 };
 
+// NOLINTEND(bugprone-macro-parentheses,*-implicit-widening-*,*-crtp-constructor-*)
 #undef TORCH_OPS_EACH
 
 // Calls body(converter).

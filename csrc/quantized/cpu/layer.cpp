@@ -142,7 +142,7 @@ void weight_product(const CpuContext& /*context*/, const WeightProduct& p,
       const T* from = static_cast<const T*>(p.x) + row * p.length + k;
       for (int at = 0, shift = fields == 8 ? 3 : 2; at < std::min<int64_t>(block, p.length - k);
            ++at)
-        x[first + (at & (fields - 1)) * lanes + (at >> shift)] = widen(from[at]);
+        x[first + int64_t{at & (fields - 1)} * lanes + (at >> shift)] = widen(from[at]);
     }
   });
   // Few enough to stay in cache for all rows of x.
