@@ -63,6 +63,8 @@ def _cuda_extension(name: str, sources: list[str], **options: Any) -> Extension:
     os.environ["PATH"] += f"{os.pathsep}{home / 'nvvm' / 'bin'}"
     if compiler := [word for word in os.environ.get("CXX", "").split() if word[0] != "-"]:
         options["extra_compile_args"]["nvcc"].append(f"-ccbin={compiler[-1]}")  # not a launcher
+    # On the command line, so that ninja compiles again when they change.
+    options["extra_compile_args"]["nvcc"] += os.environ.pop("NVCC_APPEND_FLAGS", "").split()
     make: Any = cpp_extension.CUDAExtension
     extension: Extension = make(name, sources, **options)
     extension.include_dirs += map(str, home.glob(f"targets/{platform.machine()}-*/include"))
